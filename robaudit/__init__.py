@@ -1,0 +1,1 @@
+"""A robustness audit for PyTorch classifiers."""
