@@ -65,6 +65,7 @@ class Record(Struct):
     probe: Trial | None  # None where the sample was not attacked
     final: Trial  # the clean input, with attack "clean", where the sample was not attacked
     counterexample: str | None = None  # its file, relative to the audit's folder
+    counterexample_sha256: str | None = None
     smallest_epsilon: float | None = None  # an upper bound, over all the epsilons of the run
     survives_rounding: bool | None = None  # for a float counterexample on 8-bit data
     findings: list[str] = []  # the codes of findings about this sample
