@@ -1,0 +1,82 @@
+"""The deployed computation, from raw inputs to class scores."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from robaudit.records import Passes
+from robaudit.steps import OutputStep, Rounding, Step
+from robaudit.steps.base import Range
+from robaudit.steps.outputs import Output, scores
+from robaudit.user_code import blamed
+
+
+class Classifier(nn.Module):
+    """Gives [N, K] scores of the kind that `output` declares. It freezes `net` in eval mode."""
+
+    own_type: Tensor | None
+
+    def __init__(
+        self,
+        net: nn.Module,
+        preprocessing: Sequence[Step],
+        postprocessing: Sequence[OutputStep],
+        output: Output,
+        value_range: Range,
+    ) -> None:
+        super().__init__()
+        self.net = net
+        self.output = output
+        self.passes = Passes()
+        self.rounds = any(isinstance(step, Rounding) for step in preprocessing)
+        self.smooth = False  # whether rounding steps run their surrogate in the forward pass too
+        self.postprocessing = tuple(postprocessing)
+        self.preprocessing: list[tuple[Step, Range]] = []
+        for step in preprocessing:
+            self.preprocessing.append((step, value_range))
+            value_range = step.range_after(value_range)
+
+        # A net built in half or double precision takes only that. A buffer follows later casts.
+        types = {weight.dtype for weight in net.parameters() if weight.is_floating_point()}
+        unusual = len(types) == 1 and torch.float32 not in types
+        own_type = torch.empty(0, dtype=types.pop()) if unusual else None
+        self.register_buffer("own_type", own_type, persistent=False)
+        for weight in net.parameters():
+            weight.requires_grad = False
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        """Stays in eval mode."""
+        try:
+            return super().train(False)
+        except NotImplementedError:  # from an exported module, whose mode is part of its graph
+            for module in self.modules():
+                module.training = False
+            return self
+
+    def name_classes(self, names: list[str] | None) -> list[str] | None:
+        """The names of this classifier's outputs, given those of the net's."""
+        for step in self.postprocessing:
+            names = names and step.names_after(names)
+        return names
+
+    def forward(self, raw: Tensor) -> Tensor:
+        x, rows = raw, len(raw)
+        try:
+            for step, bounds in self.preprocessing:
+                x = step.surrogate(x, bounds) if self.smooth else step.apply(x, bounds)
+            if self.own_type is not None:
+                x = x.to(self.own_type.dtype)
+            if x is raw or x._is_view():  # the net may edit its input in place
+                x = x.clone()
+            value = self.net(x)
+        except Exception as error:
+            doing = f"running the model on a batch of shape {list(x.shape)}"
+            remedy = "check that data.mode, data.prepare and preprocessing give what it takes"
+            raise blamed(error, doing, remedy) from error
+        self.passes.forward += rows
+        for last_step in self.postprocessing:
+            value = last_step.apply(value, rows, self.output)
+        return scores(value, rows, self.output)

@@ -1,0 +1,156 @@
+"""Finds and reads checkpoint files, without running anything in them."""
+
+import re
+import warnings
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors.torch import load_file
+
+from robaudit.errors import InputError
+from robaudit.user_code import is_out_of_memory
+
+SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin", ".tar")
+# What trainers save beside the weights, under the same suffixes.
+_TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state)(_\d+)?")
+
+
+class _Ignored:
+    """Stands in for a harmless object in a checkpoint, so that not even its class is run."""
+
+    def __init__(self, *arguments: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
+
+
+class _Mapping:
+    """Stands in for a kind of dict, which may hold weights."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()
+
+
+_IGNORED = {
+    "argparse": "Namespace",
+    "builtins": "bool bytes dict float frozenset int list range slice str",
+    "datetime": "date datetime timedelta timezone",
+    "numpy": "dtype ndarray",
+    "numpy.core.multiarray": "_reconstruct scalar",
+    "numpy._core.multiarray": "_reconstruct scalar",
+    "omegaconf.base": "ContainerMetadata Metadata",
+    "omegaconf.dictconfig": "DictConfig",
+    "omegaconf.listconfig": "ListConfig",
+    "omegaconf.nodes": "AnyNode BooleanNode FloatNode IntegerNode PathNode StringNode",
+    "pathlib": "Path PosixPath PurePosixPath PureWindowsPath WindowsPath",
+    "pathlib._local": "Path PosixPath PurePosixPath PureWindowsPath WindowsPath",
+    "torch.torch_version": "TorchVersion",
+    "types": "SimpleNamespace",
+    "typing": "Any",
+}
+_MAPPINGS = (
+    "collections.defaultdict",
+    "lightning.fabric.utilities.data.AttributeDict",
+    "lightning_fabric.utilities.data.AttributeDict",
+    "pytorch_lightning.utilities.parsing.AttributeDict",
+)
+_STAND_INS: list[Any] = [
+    *((_Ignored, f"{home}.{name}") for home, names in _IGNORED.items() for name in names.split()),
+    *((_Mapping, name) for name in _MAPPINGS),
+]
+
+
+def list_checkpoints(weights: Path) -> list[Path]:
+    """A file, a folder's checkpoints or a glob's matches, in natural order."""
+    if weights.is_file():
+        return [weights]
+    pattern = weights / "*" if weights.is_dir() else weights
+    root = next(parent for parent in pattern.parents if parent.is_dir())
+    relative = str(pattern.relative_to(root))
+    if not re.search(r"[*?[]", relative):
+        raise InputError(f"model.weights: {weights} does not exist; paths are relative to the spec")
+    try:
+        matches = list(root.glob(relative))
+    except ValueError as error:
+        raise InputError(f"model.weights: {weights}: {error}") from None
+    found = [
+        file
+        for file in matches
+        if (file.suffix.lower() in SUFFIXES or file.suffix == pattern.suffix != "")
+        and not (file.is_dir() or file.name.startswith(".") or _TRAINER_STATE.fullmatch(file.stem))
+    ]
+    if not found:
+        raise InputError(
+            f"model.weights: no checkpoint ({', '.join(SUFFIXES)}) in {weights}; "
+            'name a file, or reach into subfolders with a glob such as "runs/*/best.pt"'
+        )
+    return sorted(found, key=_natural)
+
+
+def _natural(path: Path) -> tuple[list[str | int], Path]:
+    pieces = re.split(r"(\d+)", str(path.with_suffix("")).casefold())
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path
+
+
+def file_kind(path: Path) -> Literal["safetensors", "pickle", "torchscript", "pt2"]:
+    """By content, since suffixes are used loosely."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+        if start.startswith(b"PK\x03\x04"):
+            with zipfile.ZipFile(path) as archive:
+                names = {name.rpartition("/")[2] for name in archive.namelist()}
+            if names & {"archive_format", "serialized_exported_program.json"}:
+                return "pt2"
+            return "torchscript" if "constants.pkl" in names else "pickle"
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}); check the path") from None
+    except zipfile.BadZipFile:
+        raise _no_checkpoint(path, "it is cut off or damaged") from None
+    if start[7:9] == b"\0{":
+        return "safetensors"
+    if start.startswith(b"\x80"):
+        return "pickle"
+    if start.startswith(b"version https://git-lfs"):
+        raise _no_checkpoint(path, "it is a Git LFS pointer", "fetch the file with: git lfs pull")
+    if re.search(rb"<(!doctype|html|head|\?xml)", start.lower()):
+        raise _no_checkpoint(path, "it is an HTML page", "download the file, not the page about it")
+    raise _no_checkpoint(
+        path, "torch and safetensors write no such file" if start else "it is empty"
+    )
+
+
+def read_checkpoint(path: Path) -> Any:
+    kind = file_kind(path)
+    if kind in ("pt2", "torchscript"):
+        raise InputError(
+            f"{path} is an exported model, which can run code, and not a checkpoint; "
+            "if you trust it, name it as model.exported"
+        )
+    try:
+        if kind == "safetensors":
+            return load_file(path)
+        with (
+            path.open("rb") as file,
+            torch.serialization.safe_globals(_STAND_INS),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        resave = "save just the weights, with torch.save(model.state_dict(), path)"
+        if named := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InputError(
+                f"{path} holds a pickled {named[1]}, and loading that could run code; {resave}"
+            ) from None
+        if "Unsupported operand" in str(error):
+            cause = "it is damaged, or pickled with another protocol than torch.save's default"
+            raise _no_checkpoint(path, cause, resave) from None
+        raise _no_checkpoint(path, "it is cut off or damaged") from error
+
+
+def _no_checkpoint(path: Path, cause: str, remedy: str = "save or copy it again") -> InputError:
+    return InputError(f"{path} is no checkpoint: {cause}; {remedy}")

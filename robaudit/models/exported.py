@@ -1,0 +1,102 @@
+"""Models saved whole, by torch.export or TorchScript. Loading one can run code."""
+
+import hashlib
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from robaudit.errors import InputError
+from robaudit.fields import SpecPath
+from robaudit.models.checkpoints import file_kind
+from robaudit.models.source import LoadedModel, Source
+from robaudit.user_code import blame
+
+
+class Rebatched(nn.Module):
+    """Takes batches of any size to a graph that takes from `least` to `most` rows."""
+
+    def __init__(self, graph: nn.Module, least: int, most: int) -> None:
+        super().__init__()
+        self.graph, self.least, self.most = graph, least, most
+
+    def forward(self, x: Tensor) -> Any:
+        answers = [self._padded(batch) for batch in x.contiguous().split(self.most)]
+        return tree_map(lambda *parts: torch.cat(parts) if _has_rows(parts[0]) else None, *answers)
+
+    def _padded(self, x: Tensor) -> Any:
+        if len(x) >= self.least:
+            return self.graph(x)
+        filler = x[:1].expand(self.least - len(x), *x.shape[1:])
+        answer = self.graph(torch.cat([x, filler]))
+        return tree_map(lambda part: part[: len(x)] if _has_rows(part) else None, answer)
+
+
+def _has_rows(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.ndim > 0
+
+
+class Exported(Source):
+    exported: SpecPath
+
+    def code_digest(self) -> str:
+        file_kind(self.exported)
+        with self.exported.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def _load(self, checkpoint: Path | None) -> LoadedModel:
+        kind = file_kind(self.exported)
+        if kind not in ("pt2", "torchscript"):
+            raise InputError(
+                f"model.exported: {self.exported} is neither a torch.export nor a TorchScript "
+                "file; give a checkpoint as model.weights, with its class as model.factory"
+            )
+        remedy = f"export it again with torch {torch.__version__}"
+        doing = f"model.exported: loading {self.exported}"
+        with blame(doing, remedy), warnings.catch_warnings(action="ignore"):
+            net, least, most = (self._program if kind == "pt2" else self._script)()
+        return LoadedModel(Rebatched(self._fill(net, checkpoint), least, most))
+
+    def _program(self) -> tuple[nn.Module, int, int]:
+        from torch.export.passes import move_to_device_pass
+
+        with self.exported.open("rb") as file:
+            program = move_to_device_pass(torch.export.load(file), "cpu")
+        for node in program.graph.nodes:
+            if schema := getattr(node.target, "_schema", None):
+                names = (argument.name for argument in schema.arguments)
+                self._require_eval(schema.name, dict(zip(names, node.args, strict=False)))
+        inputs = program.graph_signature.user_inputs
+        if len(inputs) != 1:
+            raise InputError(
+                f"model.exported: {self.exported} takes {len(inputs)} inputs; export it with one"
+            )
+        rows = next(n for n in program.graph.nodes if n.name == inputs[0]).meta["val"].shape[0]
+        if isinstance(rows, int):
+            return program.module(), rows, rows
+        bounds = program.range_constraints[rows.node.expr]
+        return program.module(), int(bounds.lower), int(min(bounds.upper, 2**31))
+
+    def _script(self) -> tuple[nn.Module, int, int]:
+        net = torch.jit.load(self.exported, map_location="cpu")
+        graph = net.inlined_graph
+        for node in graph.nodes():
+            if node.kind() in ("aten::batch_norm", "aten::dropout", "aten::feature_dropout"):
+                names = (
+                    argument.name for argument in torch._C.parse_schema(node.schema()).arguments
+                )
+                values = (value.toIValue() for value in node.inputs())
+                self._require_eval(node.kind(), dict(zip(names, values, strict=True)))
+        return net, 1, 2**31
+
+    def _require_eval(self, operation: str, arguments: dict[str, Any]) -> None:
+        """A trace keeps the mode that it was made in, whatever `eval()` says later."""
+        drops = "dropout" in operation and arguments.get("train") and arguments.get("p")
+        if drops or ("batch_norm" in operation and arguments.get("training")):
+            raise InputError(
+                f"model.exported: {self.exported} runs {operation} in training mode; "
+                "call model.eval() and export it again"
+            )

@@ -1,0 +1,68 @@
+"""Models that the user's own code makes."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from pydantic import InstanceOf, field_serializer
+from torch import Tensor, nn
+
+from robaudit.errors import InputError
+from robaudit.models.source import LoadedModel, Source
+from robaudit.reference import Reference
+from robaudit.user_code import blame
+
+
+def _unwrapped(net: nn.Module) -> nn.Module:
+    """Without what training put around it, which would tie it to devices or to shapes."""
+    if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(net.module)
+    compiled = net._modules.get("_orig_mod") if "_orig_mod" in net._modules else None
+    return net if compiled is None else _unwrapped(compiled)
+
+
+class Factory(Source):
+    factory: Reference
+    args: dict[str, Any] = {}
+
+    def code_digest(self) -> str:
+        return self.factory.code_digest()
+
+    def _load(self, checkpoint: Path | None) -> LoadedModel:
+        build = self.factory.load()
+        if isinstance(build, nn.Module):
+            raise InputError(
+                f"model.factory: {self.factory} is a model already; "
+                "name its class, or a function that returns a new one"
+            )
+        with blame(f"model.factory: calling {self.factory}", "check it and model.args"):
+            net = build(**copy.deepcopy(self.args))
+        if not isinstance(net, nn.Module):
+            raise InputError(
+                f"model.factory: {self.factory} returned {type(net).__name__}; "
+                "it must return an nn.Module"
+            )
+        return LoadedModel(self._fill(_unwrapped(net), checkpoint))
+
+
+class InMemory(Source):
+    """A caller's module, which is copied and never touched."""
+
+    net: InstanceOf[nn.Module]
+
+    @field_serializer("net")
+    def _class_name(self, net: nn.Module) -> str:
+        return type(net).__name__
+
+    def _load(self, checkpoint: Path | None) -> LoadedModel:
+        net = _unwrapped(self.net)
+        # deepcopy refuses tensors with a history, such as pruned weights and kept activations.
+        detached = {
+            id(value): value.detach().clone()
+            for layer in net.modules()
+            for value in vars(layer).values()
+            if isinstance(value, Tensor) and not value.is_leaf
+        }
+        with blame("copying the model", "remove what copy.deepcopy cannot copy"):
+            net = copy.deepcopy(net, detached).cpu()
+        return LoadedModel(self._fill(net, checkpoint))

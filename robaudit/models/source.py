@@ -1,0 +1,117 @@
+"""What every model source has."""
+
+import importlib
+import random
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import AfterValidator, ValidationInfo
+from torch import nn
+
+from robaudit.errors import InputError
+from robaudit.fields import Section, SpecPath
+from robaudit.models.checkpoints import list_checkpoints, read_checkpoint
+from robaudit.models.weights import load_weights
+from robaudit.steps import Geometry, Normalize, Scale, Step
+from robaudit.steps.outputs import Output
+
+Published = tuple[tuple[Geometry, ...], tuple[Step, ...]]  # before and after the perturbation
+
+
+def _unpublished() -> Published:
+    raise InputError(
+        "preprocessing: pretrained needs a model named by torchvision, timm or transformers; "
+        "list this model's steps instead, or write [] for none"
+    )
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    net: nn.Module
+    class_names: list[str] | None = None  # of the net's outputs, before any postprocessing
+    published: Callable[[], Published] = _unpublished
+
+    @property
+    def channels(self) -> int | None:
+        """What the first convolution takes."""
+        for layer in self.net.modules():
+            weight = getattr(layer, "weight", None)
+            if isinstance(weight, torch.Tensor) and weight.ndim > 2:
+                return getattr(layer, "in_channels", weight.shape[1]) or None
+        return None
+
+
+class Source(Section):
+    weights: SpecPath | None = None
+    weights_key: str | None = None
+    output: Output = "logits"
+
+    def checkpoints(self) -> list[Path | None]:
+        """In natural order. None stands for the weights that the model brings."""
+        return [*list_checkpoints(self.weights)] if self.weights else [None]
+
+    def load(self, checkpoint: Path | None) -> LoadedModel:
+        if self.weights_key is not None and checkpoint is None:
+            raise InputError("model.weights_key picks from a checkpoint; give model.weights too")
+        with _seeded():
+            return self._load(checkpoint)
+
+    def code_digest(self) -> str:
+        """Of the user's files that define the computation, apart from the checkpoint."""
+        return ""
+
+    @abstractmethod
+    def _load(self, checkpoint: Path | None) -> LoadedModel: ...
+
+    def _fill(self, net: nn.Module, checkpoint: Path | None) -> nn.Module:
+        if checkpoint:
+            load_weights(net, read_checkpoint(checkpoint), checkpoint, self.weights_key)
+        return net
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """Whatever is drawn while a model is built is the same in every process."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(0)
+            np.random.seed(0)
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def require(library: str) -> ModuleType:
+    try:
+        return importlib.import_module(library)
+    except ImportError as error:
+        raise InputError(f"model.{library}: {error}; run: pip install {library}") from None
+
+
+def normalization(mean: Any, std: Any) -> tuple[Step, ...]:
+    """A library's statistics are those of pixels in [0, 1], whatever `data.range` is."""
+    return Scale(to=(0, 1)), Normalize(mean=mean, std=std)
+
+
+def _folder_or_name(name: str, info: ValidationInfo) -> str:
+    folder = Path((info.context or {}).get("folder", ""), Path(name).expanduser()).absolute()
+    if (folder / "config.json").is_file():
+        return str(folder)
+    if name.startswith((".", "/", "~")):
+        raise ValueError(
+            f"{folder} holds no config.json; name the folder that the model is saved in"
+        )
+    return name
+
+
+FolderOrName = Annotated[str, AfterValidator(_folder_or_name)]
