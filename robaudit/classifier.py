@@ -10,7 +10,9 @@ from robaudit.records import Passes
 from robaudit.steps import OutputStep, Rounding, Step
 from robaudit.steps.base import Range
 from robaudit.steps.outputs import Output, scores
-from robaudit.user_code import blamed
+from robaudit.user_code import blame
+
+_SHAPE_REMEDY = "check that data.mode, data.prepare and preprocessing give what it takes"
 
 
 class Classifier(nn.Module):
@@ -64,18 +66,14 @@ class Classifier(nn.Module):
 
     def forward(self, raw: Tensor) -> Tensor:
         x, rows = raw, len(raw)
-        try:
-            for step, bounds in self.preprocessing:
-                x = step.surrogate(x, bounds) if self.smooth else step.apply(x, bounds)
-            if self.own_type is not None:
-                x = x.to(self.own_type.dtype)
-            if x is raw or x._is_view():  # the net may edit its input in place
-                x = x.clone()
+        for step, bounds in self.preprocessing:
+            x = step.surrogate(x, bounds) if self.smooth else step.apply(x, bounds)
+        if self.own_type is not None:
+            x = x.to(self.own_type.dtype)
+        if x is raw or x._is_view():  # the net may edit its input in place
+            x = x.clone()
+        with blame(f"running the model on a batch of shape {list(x.shape)}", _SHAPE_REMEDY):
             value = self.net(x)
-        except Exception as error:
-            doing = f"running the model on a batch of shape {list(x.shape)}"
-            remedy = "check that data.mode, data.prepare and preprocessing give what it takes"
-            raise blamed(error, doing, remedy) from error
         self.passes.forward += rows
         for last_step in self.postprocessing:
             value = last_step.apply(value, rows, self.output)

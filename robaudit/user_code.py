@@ -35,24 +35,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def blamed(error: BaseException, doing: str, remedy: str) -> BaseException:
-    """What to raise for an error in the user's code or in a library that acts for them."""
-    if isinstance(error, InputError) or is_out_of_memory(error):
-        return error
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
-    where = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-    cause = " ".join(str(error).split()).rstrip(".")
-    if len(cause) > 500:  # TorchScript puts a whole traceback before the cause
-        cause = f"{cause[:250]} ... {cause[-250:]}"
-    return InputError(f"{doing} failed{where} ({type(error).__name__}: {cause}); {remedy}")
-
-
 @contextmanager
 def blame(doing: str, remedy: str) -> Iterator[None]:
+    """For the user's code, or a library that acts for them: its errors are theirs to fix."""
     try:
         yield
     except (Exception, SystemExit) as error:  # a training script may parse arguments on import
-        raise blamed(error, doing, remedy) from error
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+        where = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        cause = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+        if len(cause) > 500:  # TorchScript puts a whole traceback before the cause
+            cause = f"{cause[:250]} ... {cause[-250:]}"
+        raise InputError(f"{doing} failed{where} ({cause}); {remedy}") from error
 
 
 def import_source(source: Path | str, folder: Path) -> Imported:

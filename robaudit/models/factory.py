@@ -2,13 +2,12 @@
 
 import copy
 from pathlib import Path
-from typing import Any
 
 from pydantic import InstanceOf, field_serializer
 from torch import Tensor, nn
 
 from robaudit.errors import InputError
-from robaudit.models.source import LoadedModel, Source
+from robaudit.models.source import Arguments, LoadedModel, Source
 from robaudit.reference import Reference
 from robaudit.user_code import blame
 
@@ -17,13 +16,13 @@ def _unwrapped(net: nn.Module) -> nn.Module:
     """Without what training put around it, which would tie it to devices or to shapes."""
     if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(net.module)
-    compiled = net._modules.get("_orig_mod") if "_orig_mod" in net._modules else None
+    compiled = getattr(net, "_orig_mod", None)
     return net if compiled is None else _unwrapped(compiled)
 
 
 class Factory(Source):
     factory: Reference
-    args: dict[str, Any] = {}
+    args: Arguments
 
     def code_digest(self) -> str:
         return self.factory.code_digest()

@@ -12,7 +12,7 @@ from PIL import Image
 
 from robaudit.errors import InputError
 from robaudit.models.libraries import DOWNLOAD_REMEDY, timm_steps
-from robaudit.models.source import FolderOrName, LoadedModel, Published, Source, require
+from robaudit.models.source import Arguments, FolderOrName, LoadedModel, Published, Source, require
 from robaudit.steps import CenterCrop, Channels, Geometry, Normalize, Resize, Scale, Step, prepare
 from robaudit.user_code import blame
 
@@ -23,7 +23,7 @@ class Transformers(Source):
     """A repository on the hub, or a folder that `save_pretrained` wrote."""
 
     transformers: FolderOrName
-    args: dict[str, Any] = {}
+    args: Arguments
 
     def _load(self, checkpoint: Path | None) -> LoadedModel:
         library = require("transformers")

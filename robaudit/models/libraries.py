@@ -8,6 +8,7 @@ from typing import Any
 from robaudit.errors import InputError
 from robaudit.fields import suggest
 from robaudit.models.source import (
+    Arguments,
     FolderOrName,
     LoadedModel,
     Published,
@@ -25,7 +26,7 @@ class Torchvision(Source):
     """`resnet50`, or `resnet50.IMAGENET1K_V1` for other weights than the default."""
 
     torchvision: str
-    args: dict[str, Any] = {}
+    args: Arguments
 
     def _load(self, checkpoint: Path | None) -> LoadedModel:
         models = require("torchvision").models
@@ -58,7 +59,7 @@ class Timm(Source):
     """A name in timm's registry, a repository on the Hugging Face hub, or a saved folder."""
 
     timm: FolderOrName
-    args: dict[str, Any] = {}
+    args: Arguments
 
     def _load(self, checkpoint: Path | None) -> LoadedModel:
         timm = require("timm")

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import AfterValidator, ValidationInfo
+from pydantic import AfterValidator, Field, ValidationInfo
 from torch import nn
 
 from robaudit.errors import InputError
@@ -114,4 +114,5 @@ def _folder_or_name(name: str, info: ValidationInfo) -> str:
     return name
 
 
+Arguments = Annotated[dict[str, Any], Field(default_factory=dict)]
 FolderOrName = Annotated[str, AfterValidator(_folder_or_name)]

@@ -56,6 +56,8 @@ class Resize(Geometry):
             return x
         if self.interpolation == "nearest":
             return F.interpolate(x, size, mode="nearest-exact")  # the pixels that PIL picks
+        if self.interpolation == "lanczos":
+            raise InputError("resize: lanczos is for image files under data.prepare; use bicubic")
         if x.is_floating_point() and x.element_size() == 2:  # no antialiasing kernel on the CPU
             return self.apply(x.float(), value_range).to(x.dtype)
         return F.interpolate(x, size, mode=self.interpolation, antialias=self.antialias)
