@@ -1,0 +1,24 @@
+"""Every report, from the stored records and one verdict."""
+
+from robaudit.gate import Gate
+from robaudit.store import StoredRun, write_atomically, write_json
+from robaudit.summary import Summary, summarize
+
+FILES = ("summary.json", "summary.md", "junit.xml", "report.html")
+
+
+def write(run: StoredRun, gate: Gate | None) -> Summary:
+    from robaudit.reports import html, junit, markdown, spreadsheet
+
+    for name in FILES:  # whatever goes wrong below, no earlier verdict is left standing
+        (run.path / name).unlink(missing_ok=True)
+    summary = summarize(run, gate)
+    for audit in run.audits:
+        spreadsheet.write(audit)
+    text = markdown.render(summary)
+    write_atomically(run.path / "report.html", html.render(summary, run).encode())
+    write_atomically(run.path / "junit.xml", junit.render(summary))
+    write_atomically(run.path / "summary.md", text.encode())
+    write_json(run.path / "summary.json", summary)
+    markdown.add_to_step_summary(text)
+    return summary

@@ -1,0 +1,104 @@
+"""Clean input, magnified perturbation and counterexample, side by side."""
+
+import base64
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from robaudit.records import AuditInfo
+from robaudit.reports.spreadsheet import Row
+
+_SIDE = 224  # pixels; a larger picture is scaled down
+_FEATURES = 8  # of a table's row, those that changed most
+
+Array = NDArray[np.floating]
+
+
+class Feature(NamedTuple):
+    name: str
+    clean: float
+    changed: float
+
+
+class Card(NamedTuple):
+    row: Row
+    pictures: list[str]  # as data URLs: clean, perturbation, counterexample
+    magnification: float
+    features: list[Feature]  # instead of pictures, for inputs that are not images
+    changed: int  # how many values differ
+
+
+def cards(
+    folder: Path, info: AuditInfo, clean: dict[str, Array], rows: list[Row], budget: int
+) -> Iterator[Card]:
+    """As many as fit in `budget` bytes. A counterexample that has been deleted is left out."""
+    for row in rows:
+        path = folder / (row.counterexample or "")
+        if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
+            continue
+        card = _card(row, info, clean[row.id], _read(path, clean[row.id].shape, info.value_range))
+        budget -= sum(map(len, card.pictures))
+        if budget < 0:
+            return
+        yield card
+
+
+def clean_inputs(path: Path) -> dict[str, Array]:
+    if not path.exists():
+        return {}
+    with np.load(path) as arrays:
+        return {str(name): arrays[f"clean_{index}"] for index, name in enumerate(arrays["ids"])}
+
+
+def _read(path: Path, shape: tuple[int, ...], value_range: tuple[float, float]) -> Array:
+    if path.suffix == ".npy":
+        values = np.load(path)
+    else:
+        with Image.open(path) as image:
+            values = np.atleast_3d(image).transpose(2, 0, 1)
+    if values.dtype == np.uint8:
+        low, high = value_range
+        values = low + values / 255 * (high - low)
+    return values.astype(np.float32).reshape(shape)
+
+
+def _card(row: Row, info: AuditInfo, clean: Array, found: Array) -> Card:
+    delta = found - clean
+    changed = int(np.count_nonzero(delta))
+    if info.feature_names or clean.ndim != 3 or len(clean) not in (1, 3):
+        features = [
+            Feature(
+                info.feature_names[at] if info.feature_names else _position(at, clean.shape),
+                float(clean.flat[at]),
+                float(found.flat[at]),
+            )
+            for at in np.argsort(-np.abs(delta), axis=None, kind="stable")[
+                : min(changed, _FEATURES)
+            ]
+        ]
+        return Card(row, [], 1, features, changed)
+    low, high = info.value_range
+    if not np.isfinite([low, high]).all():
+        low, high = float(clean.min()), float(clean.max())
+    span = (high - low) or 1.0
+    largest = float(np.abs(delta).max()) or span
+    views = [(clean - low) / span, 0.5 + delta / (2 * largest), (found - low) / span]
+    return Card(row, [_picture(view) for view in views], span / (2 * largest), [], changed)
+
+
+def _position(index: int, shape: tuple[int, ...]) -> str:
+    return f"x{[int(axis) for axis in np.unravel_index(index, shape)]}"
+
+
+def _picture(values: Array) -> str:
+    levels = np.rint(values.clip(0, 1) * 255).astype(np.uint8)
+    image = Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0))
+    image.thumbnail((_SIDE, _SIDE))
+    kind, content = "png" if max(image.size) <= 64 else "jpeg", io.BytesIO()
+    image.save(content, kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
