@@ -1,8 +1,9 @@
 """The spec: what is asked, how the work is done, and the gate."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
 from robaudit.attacks import Attacks
 from robaudit.data import Data
@@ -23,6 +24,20 @@ class Question(Section):
     threat: Threat
     attacks: Attacks = "standard"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    @field_validator("threat", mode="before")
+    @classmethod
+    def _epsilon_in_raw_units(cls, threat: Any, info: ValidationInfo) -> Any:
+        """Runs first, because a validated epsilon no longer shows that it was a fraction."""
+        data = info.data.get("data")
+        if data and data.value_range == (0, 255) and isinstance(threat, dict):
+            written = str(threat.get("epsilon"))
+            if levels := re.search(r"([\d.]{1,20}) */ *255(?!\d)", written):
+                raise ValueError(
+                    f"epsilon {levels[0]} is meant for inputs in [0, 1], but data.range is "
+                    f"[0, 255]; write {levels[1]}"
+                )
+        return threat
 
 
 class Runtime(Section):
