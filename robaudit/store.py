@@ -13,7 +13,9 @@ from robaudit.records import AuditInfo, Record
 
 FORMAT = 1
 MANIFEST = "run.json"
+EARLIER = "earlier"
 INFO = "audit.json"
+EXAMINATION = "examination.json"
 RECORDS = "samples.jsonl"  # appears only when the audit is finished
 SHARDS = "shards"  # until then: files of one line of AuditInfo so far, followed by records
 COUNTEREXAMPLES = "counterexamples"
@@ -84,15 +86,17 @@ class StoredRun:
 
 def open_run(path: str | Path) -> StoredRun:
     """Read the run in the folder `path`."""
-    path = Path(path)
-    manifest = read_manifest(path)
+    return open_listed(Path(path), read_manifest(Path(path)))
+
+
+def open_listed(path: Path, manifest: Manifest) -> StoredRun:
     audits = [_open_audit(path, entry) for entry in manifest.audits]
     return StoredRun(path, manifest.spec_path, manifest.command, manifest.gate, audits)
 
 
 def _open_audit(run: Path, entry: Entry) -> StoredAudit:
     path = run / entry.folder
-    if path.parent != run or entry.folder == "..":
+    if Path(entry.folder).is_absolute() or ".." in Path(entry.folder).parts:
         raise InputError(f"{run / MANIFEST} names {entry.folder}, which is not in that folder")
     info = read_info(path) if entry.question else None
     if info and info.digests["question"] != entry.question:

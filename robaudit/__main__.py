@@ -1,0 +1,6 @@
+"""`python -m robaudit`."""
+
+from robaudit.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Audits from Python. They run the command's own code, and leave the caller's state alone."""
+
+import logging
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from robaudit import models
+from robaudit.data import InMemory
+from robaudit.document import Document
+from robaudit.fields import Section
+from robaudit.run import Result, Watcher, execute
+from robaudit.spec import Spec
+from robaudit.spec_file import read_spec, spec_from_mapping
+
+Keys = Mapping[str, Any]
+
+
+def run_spec(spec: str | Path | Keys, *, out: str | Path | None = None) -> Result:
+    """What `robaudit run` does. A mapping's paths are relative to the current folder.
+
+    Raises InputError where the command would print one. A missed gate raises nothing.
+    """
+    if isinstance(spec, Mapping):
+        return _run(lambda: spec_from_mapping(spec, Path()), out, "spec", "run_spec(...)")
+    path = Path(spec)
+    return _run(lambda: read_spec(path), out, path.stem, f"run_spec({str(path)!r})", path)
+
+
+def audit_model(
+    model: nn.Module,
+    data: tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor] | Dataset[Any],
+    *,
+    preprocessing: Sequence[str | Keys],
+    threat: Keys,
+    output: str = "logits",
+    data_options: Keys | None = None,
+    out: str | Path | None = None,
+    **sections: Any,
+) -> Result:
+    """Audits a copy of `model` on `(inputs, labels)` or a Dataset of such pairs.
+
+    `data_options` holds the keys of a spec's `data`, such as `range` or `draw`. `sections` are
+    its other top-level keys: `postprocessing`, `attacks`, `gate`, `runtime` and `seed`.
+    """
+
+    def read() -> Spec:
+        given = {
+            "model": _section(models.InMemory, "model", {"net": model, "output": output}),
+            "data": _section(InMemory, "data", {**(data_options or {}), "source": data}),
+            "preprocessing": preprocessing,
+            "threat": threat,
+        }
+        return spec_from_mapping(given | sections, Path())
+
+    return _run(read, out, type(model).__name__, "audit_model(...)")
+
+
+def _section(kind: type[Section], key: str, fields: Keys) -> Section:
+    return Document({key: fields}, Path.cwd(), "audit_model").validate(kind, key)
+
+
+class _Log(Watcher):
+    def note(self, text: str) -> None:
+        logging.getLogger("robaudit").info("%s", text)
+
+
+def _run(
+    read: Callable[[], Spec], out: str | Path | None, name: str, call: str, path: Path | None = None
+) -> Result:
+    with _undisturbed():
+        folder = Path(out or Path("runs", name))
+        return execute(read, folder, command=f"robaudit.{call}", spec_path=path, watcher=_Log())
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """The caller's modes do not reach the audit, nor the audit's random draws the caller."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+            torch.random.fork_rng(gpus),
+        ):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

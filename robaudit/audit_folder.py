@@ -1,0 +1,111 @@
+"""Writing one audit's folder. Records are committed in sample order, a shard at a time."""
+
+import io
+from collections.abc import Iterator
+from contextlib import suppress
+from hashlib import sha256
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from robaudit import store
+from robaudit.data.samples import Samples
+from robaudit.errors import InputError
+from robaudit.names import sample_stem
+from robaudit.records import AuditInfo, Cost, Counterexample, Record, Shard
+
+GALLERY_SIZE = 12
+
+
+class _Stored(Struct):
+    id: str
+    counterexample: str | None = None
+
+
+class AuditFolder:
+    """Raises InputError if what `path` holds is not a start on these samples."""
+
+    def __init__(self, path: Path, samples: Samples) -> None:
+        self.path, self.samples = path, samples
+        self.info: AuditInfo = store.read_info(path)
+        self.done = self.saved = 0
+        self._gallery: list[int] = []
+        for record in store.read_records(path, _Stored):
+            if self.finished or record.id != samples.ids[self.done]:
+                raise InputError(f"{path} holds records of other samples")
+            self._count(record.counterexample)
+        if (path / store.RECORDS).exists() and not self.finished:
+            raise InputError(f"{path} has lost records")
+
+    @property
+    def finished(self) -> bool:
+        return self.done == len(self.samples)
+
+    def _count(self, counterexample: str | None) -> None:
+        if counterexample:
+            self.saved += 1
+            if len(self._gallery) < GALLERY_SIZE:
+                self._gallery.append(self.done)
+        self.done += 1
+
+    def discard_uncommitted(self) -> None:
+        """Remove the counterexamples of a shard that was cut off before its commit."""
+        if files := list((self.path / store.COUNTEREXAMPLES).glob("*")):
+            waiting = {sample_stem(id) for id in self.samples.ids[self.done :]}
+            for file in files:
+                if file.stem in waiting:
+                    file.unlink()
+
+    def charge(self, costs: dict[str, Cost], seconds: float) -> None:
+        """Add to the audit's costs; the next commit stores them."""
+        for stage, cost in costs.items():
+            self.info.costs[stage] = self.info.costs.get(stage, Cost()) + cost
+        self.info.seconds += seconds
+
+    def commit(self, rows: range, shard: Shard, limit: int) -> None:
+        """Store the records that are new, and their counterexamples up to `limit` in all."""
+        ids = [record.id for record in shard.records]
+        if rows.start > self.done or ids != list(self.samples.ids[rows.start : rows.stop]):
+            raise RuntimeError(f"the shard for {rows} does not follow sample {self.done}")
+        start, records = self.done, shard.records[self.done - rows.start :]
+        (self.path / store.COUNTEREXAMPLES).mkdir(exist_ok=True)
+        for record in records:
+            if record.id in shard.counterexamples and self.saved < limit:
+                self._save(record, shard.counterexamples[record.id])
+            self._count(record.counterexample)
+        known = {finding.code for finding in self.info.findings}
+        self.info.findings += [finding for finding in shard.findings if finding.code not in known]
+        (self.path / store.SHARDS).mkdir(exist_ok=True)
+        lines = msgspec.json.Encoder().encode_lines([self.info, *records])
+        store.write_atomically(self.path / store.SHARDS / f"{start:012}.jsonl", lines)
+
+    def _save(self, record: Record, found: Counterexample) -> None:
+        record.counterexample = f"{store.COUNTEREXAMPLES}/{sample_stem(record.id)}{found.suffix}"
+        record.counterexample_sha256 = sha256(found.content).hexdigest()
+        (self.path / record.counterexample).write_bytes(found.content)
+
+    def finish(self) -> None:
+        """Merge the shards. It can be cut off anywhere, and called again."""
+        store.write_json(self.path / store.INFO, self.info)
+        if not (self.path / store.RECORDS).exists():
+            store.write_atomically(self.path / store.GALLERY, self._clean_inputs())
+            store.write_atomically(self.path / store.RECORDS, store.record_lines(self.path))
+        for file in self._shard_files():
+            file.unlink()
+        with suppress(OSError):
+            (self.path / store.SHARDS).rmdir()
+
+    def _shard_files(self) -> Iterator[Path]:
+        partial = (self.path / store.SHARDS).glob(f"*{store.PARTIAL}")
+        return chain(store.shard_files(self.path), partial)
+
+    def _clean_inputs(self) -> bytes:
+        inputs = self.samples.read(self._gallery) if self._gallery else []
+        arrays = {f"clean_{place}": x.numpy() for place, x in enumerate(inputs)}
+        ids = np.array([self.samples.ids[row] for row in self._gallery], dtype=str)
+        file = io.BytesIO()
+        np.savez(file, ids=ids, allow_pickle=False, **arrays)
+        return file.getvalue()

@@ -1,0 +1,114 @@
+"""What the commands show while they work. Results go to stdout, and the rest to stderr."""
+
+from datetime import timedelta
+from time import monotonic
+from typing import TYPE_CHECKING, Self
+
+from rich import progress
+from rich.console import Console
+from rich.text import Text
+
+from robaudit.binomial import fraction
+from robaudit.reports.phrases import printable, radius
+from robaudit.run import Watcher
+
+if TYPE_CHECKING:
+    from robaudit.check import Checkup
+    from robaudit.reverify import Verification
+
+_PLAIN_INTERVAL = 15  # seconds between progress lines in a log
+_PROBLEMS_SHOWN = 20
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with 1, which here means a failed gate."""
+        self.quiet = True
+
+
+def show(*parts: object, style: str = "", stderr: bool = False) -> None:
+    """Strings stay text, and are not wrapped, so that paths in them can be copied."""
+    _print(_Console(stderr=stderr), *parts, style=style)
+
+
+def _print(console: Console, *parts: object, style: str = "") -> None:
+    for part in parts:
+        if isinstance(part, str):
+            console.print(Text("\n".join(map(printable, part.split("\n"))), style), soft_wrap=True)
+        else:
+            console.print(part)
+
+
+class Display(Watcher):
+    """A bar on a terminal. Elsewhere, a line now and then."""
+
+    def __init__(self) -> None:
+        self._console = _Console(stderr=True)
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("left"),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            speed_estimate_period=600,
+            disable=not self._console.is_interactive,
+        )
+        self._bar.add_task("Loading", total=None)
+        (self._task,) = self._bar.tasks
+        self._last_line = monotonic()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def note(self, text: str) -> None:
+        _print(self._console, text, style="dim")
+
+    def begin(self, title: str, done: int, total: int) -> None:
+        self._bar.reset(self._task.id, description=printable(title), completed=done, total=total)
+        self._bar.advance(self._task.id, 0)  # the first point from which speed is estimated
+        if done:
+            self.note(f"{title}: {done:,} of {total:,} samples are done already")
+        elif self._bar.disable:
+            self.note(f"{title}: auditing {total:,} samples")
+
+    def advance(self, samples: float) -> None:
+        task = self._task
+        self._bar.advance(task.id, samples)
+        if self._bar.disable and monotonic() - self._last_line > _PLAIN_INTERVAL:
+            self._last_line = monotonic()
+            left = timedelta(seconds=task.time_remaining or 0)
+            self.note(f"{task.description}: {task.percentage:.0f}%, about {left} left")
+
+
+def show_checkup(checkup: "Checkup") -> None:
+    if checkup.error:
+        show(f"{checkup.name}: error: {checkup.error}", style="red")
+        return
+    show(f"{checkup.name}: clean accuracy {fraction(checkup.correct, checkup.looked_at)}")
+    for finding in checkup.findings:
+        show(f"  {finding.code}: {finding.message}", style="yellow")
+    if checkup.trusted:
+        show("  The model and its gradients are fit to audit.", style="green")
+    else:
+        show("  Inconclusive: an audit could not trust its search on this model.", style="red")
+
+
+def show_verification(result: "Verification") -> None:
+    audit, problems = result.audit, result.problems
+    text = f"{audit.name}, {audit.norm} {radius(audit.epsilon)}: "
+    text += f"{result.confirmed:,} counterexamples confirmed"
+    if result.not_kept:
+        text += f"; {result.not_kept:,} were not kept (runtime.save), so cannot be replayed"
+    show(text, style="red" if problems else "green")
+    show(*(f"  {problem}" for problem in problems[:_PROBLEMS_SHOWN]))
+    if len(problems) > _PROBLEMS_SHOWN:
+        show(f"  and {len(problems) - _PROBLEMS_SHOWN:,} more problems")
