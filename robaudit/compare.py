@@ -43,11 +43,18 @@ class Change(Struct):
         return change
 
 
+def _portable(value: Any) -> Any:
+    """Without the folder of a Python predicate, which differs from checkout to checkout."""
+    if isinstance(value, dict):
+        return {key: _portable(inner) for key, inner in value.items()}
+    return Path(value).name if isinstance(value, str) and ".py:" in value else value
+
+
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """What, apart from the model and epsilon, makes two resolved specs ask different things."""
 
     def asked(spec: dict[str, Any]) -> dict[str, Any]:
-        threat = {f"threat.{key}": value for key, value in spec["threat"].items()}
+        threat = {f"threat.{key}": _portable(value) for key, value in spec["threat"].items()}
         domain = {f"data.{key}": spec["data"].get(key) for key in _DOMAIN}
         seed = spec["seed"] if threat.get("threat.target") == "random" else None
         return threat | domain | {"threat.epsilon": None, "attacks": spec["attacks"], "seed": seed}

@@ -1,6 +1,7 @@
 """The release gate: its rules, and what each makes of an audit."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Struct
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     SerializerFunctionWrapHandler,
     field_validator,
@@ -26,6 +28,14 @@ Verdict = Literal["error", "fail", "inconclusive", "pass", "ungated"]  # the gra
 MINIMUMS = ("min_clean_accuracy", "min_robust_accuracy", "min_class_robust_accuracy")
 
 
+def _no_percent(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)? ?%", value):
+        raise ValueError(
+            f"give a share from 0 to 1 (for {value}, write {float(value[:-1]) / 100:g})"
+        )
+    return value
+
+
 def _share(value: float) -> float:
     if not 0 <= value <= 1:
         hint = f"for {value:g}%, write {value / 100:g}" if 1 < value <= 100 else "such as 0.45"
@@ -41,7 +51,10 @@ def _confidence(value: float) -> float:
 
 
 Limit = Annotated[
-    Number, AfterValidator(_share), Field(json_schema_extra={"minimum": 0, "maximum": 1})
+    Number,
+    BeforeValidator(_no_percent, json_schema_input_type=float | str),
+    AfterValidator(_share),
+    Field(json_schema_extra={"minimum": 0, "maximum": 1}),
 ]
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from robaudit.records import AuditInfo
 from robaudit.reports.spreadsheet import Row
 
-_SIDE = 224  # pixels; a larger picture is scaled down
+_SIDE = 160  # pixels; a larger picture is scaled down
 _FEATURES = 8  # of a table's row, those that changed most
 
 Array = NDArray[np.floating]
@@ -36,12 +36,14 @@ class Card(NamedTuple):
 def cards(
     folder: Path, info: AuditInfo, clean: dict[str, Array], rows: list[Row], budget: int
 ) -> Iterator[Card]:
-    """As many as fit in `budget` bytes. A counterexample that has been deleted is left out."""
+    """As many as fit in `budget` bytes. A lost or damaged file is for `verify` to report."""
     for row in rows:
         path = folder / (row.counterexample or "")
-        if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
+        try:
+            found = _read(path, clean[row.id].shape, info.value_range)
+        except (OSError, ValueError, EOFError):
             continue
-        card = _card(row, info, clean[row.id], _read(path, clean[row.id].shape, info.value_range))
+        card = _card(row, info, clean[row.id], found)
         budget -= sum(map(len, card.pictures))
         if budget < 0:
             return
@@ -60,7 +62,7 @@ def _read(path: Path, shape: tuple[int, ...], value_range: tuple[float, float]) 
         values = np.load(path)
     else:
         with Image.open(path) as image:
-            values = np.atleast_3d(image).transpose(2, 0, 1)
+            values = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     if values.dtype == np.uint8:
         low, high = value_range
         values = low + values / 255 * (high - low)
@@ -87,18 +89,22 @@ def _card(row: Row, info: AuditInfo, clean: Array, found: Array) -> Card:
         low, high = float(clean.min()), float(clean.max())
     span = (high - low) or 1.0
     largest = float(np.abs(delta).max()) or span
-    views = [(clean - low) / span, 0.5 + delta / (2 * largest), (found - low) / span]
-    return Card(row, [_picture(view) for view in views], span / (2 * largest), [], changed)
+    pictures = [
+        _picture((clean - low) / span),
+        _picture(0.5 + delta / (2 * largest), Image.Resampling.NEAREST),  # averaging greys it out
+        _picture((found - low) / span),
+    ]
+    return Card(row, pictures, span / (2 * largest), [], changed)
 
 
 def _position(index: int, shape: tuple[int, ...]) -> str:
     return f"x{[int(axis) for axis in np.unravel_index(index, shape)]}"
 
 
-def _picture(values: Array) -> str:
+def _picture(values: Array, resample: Image.Resampling = Image.Resampling.BICUBIC) -> str:
     levels = np.rint(values.clip(0, 1) * 255).astype(np.uint8)
     image = Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0))
-    image.thumbnail((_SIDE, _SIDE))
+    image.thumbnail((_SIDE, _SIDE), resample)
     kind, content = "png" if max(image.size) <= 64 else "jpeg", io.BytesIO()
-    image.save(content, kind, quality=85)
+    image.save(content, kind, quality=80)
     return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -33,6 +33,5 @@ def _cases(audit: AuditSummary) -> list[Line]:
     """The audit has a case of its own where its rules do not tell the whole story."""
     cases = [Line(ruling.verdict, ruling.rule, ruling.message) for ruling in audit.rules]
     if audit.message:
-        verdict = "error" if audit.verdict == "error" else "inconclusive"
-        return [*cases, Line(verdict, "audit", audit.message)]
+        return [*cases, Line(phrases.trouble(audit), "audit", audit.message)]
     return cases or [Line("ungated", "audit", f"robust accuracy {phrases.counted(audit.robust)}")]

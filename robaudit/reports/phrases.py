@@ -41,11 +41,12 @@ def radius(epsilon: float) -> str:
 
 
 def threat(audit: AuditSummary) -> str:
-    return f"{audit.norm} {radius(audit.epsilon)}"
+    """Empty where the spec itself could not be read."""
+    return audit.norm and f"{audit.norm} {radius(audit.epsilon)}"
 
 
 def title(audit: AuditSummary) -> str:
-    return f"{audit.name}, {threat(audit)}"
+    return f"{audit.name}, {threat(audit)}" if audit.norm else audit.name
 
 
 def counted(rate: Rate) -> str:
@@ -78,10 +79,10 @@ def weakest_first(audit: AuditSummary) -> list[ClassSummary]:
 
 
 def outcomes(audit: AuditSummary) -> str:
-    counts = {**audit.outcomes, "missing": audit.missing}
+    counts = [*audit.outcomes.items(), ("missing", audit.missing)]
     return ", ".join(
         f"{count:,} {name.replace('_', ' ')}"
-        for name, count in counts.items()
+        for name, count in counts
         if count or name not in ("not_applicable", "missing")
     )
 
@@ -127,11 +128,16 @@ def rules(summary: Summary) -> list[Line]:
     return sorted(lines, key=lambda line: get_args(Verdict).index(line.verdict))
 
 
+def trouble(audit: AuditSummary) -> Verdict:
+    """The verdict that the audit's message stands for; a missed rule may outweigh it."""
+    return "error" if audit.verdict == "error" else "inconclusive"
+
+
 def problems(summary: Summary) -> list[Line]:
     groups = defaultdict(list)
     for audit in summary.audits:
         if audit.message:
-            groups[audit.verdict, audit.message].append(audit)
+            groups[trouble(audit), audit.message].append(audit)
     return [
         Line(verdict, "", _about(summary, audits, message))
         for (verdict, message), audits in groups.items()
