@@ -11,8 +11,10 @@ import torch
 from PIL import Image
 
 from robaudit.errors import InputError
+from robaudit.models.checkpoints import read_checkpoint
 from robaudit.models.libraries import DOWNLOAD_REMEDY, timm_steps
 from robaudit.models.source import Arguments, FolderOrName, LoadedModel, Published, Source, require
+from robaudit.models.weights import entries, load_weights
 from robaudit.steps import CenterCrop, Channels, Geometry, Normalize, Resize, Scale, Step, prepare
 from robaudit.user_code import blame
 
@@ -27,30 +29,34 @@ class Transformers(Source):
 
     def _load(self, checkpoint: Path | None) -> LoadedModel:
         library = require("transformers")
-        auto = library.AutoModelForImageClassification
-        options = {"trust_remote_code": False, **self.args}
-        with (
-            _quiet(library),
-            blame(f"model.transformers: loading {self.transformers}", DOWNLOAD_REMEDY),
-        ):
+        auto, name = library.AutoModelForImageClassification, self.transformers
+        options = {**self.args, "trust_remote_code": False}
+        with _quiet(library), blame(f"model.transformers: loading {name}", DOWNLOAD_REMEDY):
             if checkpoint:
-                config = library.AutoConfig.from_pretrained(self.transformers, **options)
-                net = self._fill(auto.from_config(config, dtype=torch.float32), checkpoint)
+                config = library.AutoConfig.from_pretrained(name, **options)
+                net = self._refill(auto.from_config(config, dtype=torch.float32), checkpoint)
             else:
-                options |= {"dtype": torch.float32, "ignore_mismatched_sizes": True}
-                net, report = auto.from_pretrained(
-                    self.transformers, output_loading_info=True, **options
-                )
-                untrained = [*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])]
+                net, untrained, _ = _from_pretrained(auto, name, **options)
                 if untrained:
                     raise InputError(
-                        f"model.transformers: {self.transformers} has no weights that fit "
-                        f"{min(untrained)}; name a trained classifier, or give model.weights"
+                        f"model.transformers: {name} has no weights that fit {min(untrained)}; "
+                        "name a trained classifier, or give model.weights"
                     )
-        labels: Any = net.config
-        names = [labels.id2label.get(index) for index in range(labels.num_labels)]
-        named = all(names) and names[0] != "LABEL_0" and len(names) > 1
+        names = [net.config.id2label.get(index) for index in range(net.config.num_labels)]
+        named = all(names) and len(names) > 1 and names[0] != "LABEL_0"
         return LoadedModel(net, names if named else None, self._published)
+
+    def _refill(self, net: Any, checkpoint: Path) -> Any:
+        """`save_pretrained` gives some layers other names, which only its own loader maps back."""
+        contents = read_checkpoint(checkpoint)
+        try:
+            load_weights(net, contents, checkpoint, self.weights_key)
+        except InputError:
+            stored = {key: entry.value for key, entry in entries(contents, checkpoint).items()}
+            net, *misfits = _from_pretrained(type(net), None, config=net.config, state_dict=stored)
+            if any(misfits) or self.weights_key:
+                raise
+        return net
 
     def _published(self) -> Published:
         library = require("transformers")
@@ -67,6 +73,14 @@ class Transformers(Source):
                 return steps
         name = type(processor).__name__
         raise InputError(f"preprocessing: pretrained cannot reproduce {name}; {remedy}")
+
+
+def _from_pretrained(kind: Any, name: str | None, **options: Any) -> tuple[Any, list, list]:
+    """The net, the tensors that the library left random, and those that it left unused."""
+    fixed = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "weights_only": True}
+    net, report = kind.from_pretrained(name, output_loading_info=True, **options | fixed)
+    untrained = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    return net, untrained, [*report["unexpected_keys"]]
 
 
 @contextmanager

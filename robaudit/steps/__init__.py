@@ -10,8 +10,9 @@ from torch import Tensor
 from robaudit.fields import OneOf
 from robaudit.steps.base import Step
 from robaudit.steps.geometry import CenterCrop, Geometry, Resize
+from robaudit.steps.jpeg import Jpeg
 from robaudit.steps.outputs import KeepClasses, Mean, MergeClasses, OutputStep, Select
-from robaudit.steps.rounding import Jpeg, Quantize, Rounding
+from robaudit.steps.rounding import Quantize, Rounding
 from robaudit.steps.values import Channels, Normalize, Scale
 
 _Item = TypeVar("_Item", Image, Tensor)

@@ -1,13 +1,10 @@
 """Steps whose true gradient is zero: the real thing forward, a surrogate backward."""
 
-import io
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
-import numpy as np
 import torch
-from PIL import Image
 from pydantic import Field, model_validator
 from torch import Tensor
 
@@ -43,12 +40,12 @@ class Rounding(Step):
         return value_range
 
 
-def _to_levels(x: Tensor, value_range: Range, top: int) -> Tensor:
+def to_levels(x: Tensor, value_range: Range, top: int) -> Tensor:
     low, high = value_range
     return ((x - low) * (top / (high - low))).round().clamp(0, top)
 
 
-def _from_levels(levels: Tensor, value_range: Range, top: int) -> Tensor:
+def from_levels(levels: Tensor, value_range: Range, top: int) -> Tensor:
     low, high = value_range
     return levels / (top / (high - low)) + low
 
@@ -70,25 +67,4 @@ class Quantize(Rounding):
 
     def exact(self, x: Tensor, value_range: Range) -> Tensor:
         top = (self.levels or 2 ** (self.bits or 8)) - 1
-        return _from_levels(_to_levels(x, value_range, top), value_range, top)
-
-
-class Jpeg(Rounding):
-    """Compresses and decodes with Pillow, at its default chroma subsampling (4:2:0)."""
-
-    name = "jpeg"
-    aliases = ("jpg",)
-
-    quality: Annotated[int, Field(ge=1, le=100)] = 75
-
-    def exact(self, x: Tensor, value_range: Range) -> Tensor:
-        if x.ndim != 4 or x.shape[1] not in (1, 3):
-            raise self.misfit(x, "which are not grey or RGB images; remove the step")
-        levels = _to_levels(x, value_range, 255).to("cpu", torch.uint8)
-        images = levels.permute(0, 2, 3, 1).contiguous().numpy()
-        for pixels in images.squeeze(3) if x.shape[1] == 1 else images:
-            file = io.BytesIO()
-            Image.fromarray(pixels).save(file, "JPEG", quality=self.quality)
-            pixels[...] = np.asarray(Image.open(file, formats=["JPEG"]))
-        decoded = torch.empty_like(x).copy_(torch.from_numpy(images).permute(0, 3, 1, 2))
-        return _from_levels(decoded, value_range, 255)
+        return from_levels(to_levels(x, value_range, top), value_range, top)
