@@ -13,8 +13,8 @@ from robaudit.records import Outcome
 from robaudit.store import StoredAudit, StoredRun, open_run
 from robaudit.tally import Counts, Tally
 
-# The keys of `data` that decide which candidates are feasible.
-_DOMAIN = ("range", "frozen", "whole")
+# Beyond the stored data's digest, these keys decide the clean inputs and what is feasible.
+_DATA_KEYS = ("mode", "prepare", "normalized", "range", "frozen", "whole")
 
 
 class Change(Struct):
@@ -55,9 +55,9 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
     def asked(spec: dict[str, Any]) -> dict[str, Any]:
         threat = {f"threat.{key}": _portable(value) for key, value in spec["threat"].items()}
-        domain = {f"data.{key}": spec["data"].get(key) for key in _DOMAIN}
-        seed = spec["seed"] if threat.get("threat.target") == "random" else None
-        return threat | domain | {"threat.epsilon": None, "attacks": spec["attacks"], "seed": seed}
+        data = {f"data.{key}": spec["data"].get(key) for key in _DATA_KEYS}
+        seed = spec["seed"] if str(threat.get("threat.target")).lower() == "random" else None
+        return threat | data | {"threat.epsilon": None, "attacks": spec["attacks"], "seed": seed}
 
     was, now = asked(old), asked(new)
     return [

@@ -183,8 +183,8 @@ def preflight(
     """Refuses, before any attack, a gate that could never pass. Returns notes to show."""
     if gate is None:
         return []
-    sizes = Counter(map(int, labels))
-    del sizes[spec_json["threat"].get("target")]  # that class is in no robustness figure
+    sizes = Counter(map(str, labels))
+    del sizes[str(spec_json["threat"].get("target"))]  # that class is in no robustness figure
     available = (len(ids), sizes.total(), min(sizes.values(), default=0))
     for rule, size in zip(MINIMUMS, available, strict=True):
         if gate.confidence and rule in gate.minimums:

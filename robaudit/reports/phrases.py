@@ -61,7 +61,7 @@ def interval(rate: Rate) -> str:
     return "{:.1%} to {:.1%}".format(*rate.interval) if rate.total else "n/a"
 
 
-def some(names: Sequence[str], limit: int = 5) -> str:
+def some(names: Sequence[str], limit: int) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
 
@@ -89,6 +89,15 @@ def outcomes(audit: AuditSummary) -> str:
 
 def is_curve(summary: Summary) -> bool:
     return 1 < len(summary.audits) == len({audit.epsilon for audit in summary.audits})
+
+
+def subject(summary: Summary) -> str:
+    audits = summary.audits
+    if len(audits) == 1:
+        return title(audits[0])
+    if is_curve(summary):
+        return f"{audits[0].name} at {len(audits)} epsilons"
+    return f"{len({audit.name for audit in audits})} checkpoints"
 
 
 def ranked(summary: Summary) -> list[tuple[str, AuditSummary]]:
@@ -163,7 +172,7 @@ def notes(audit: AuditSummary) -> list[Line]:
             f"{counted(audit.survive_rounding)} of the counterexamples still work in 8 bits"
         )
     if change := audit.baseline:
-        ids = f": {some(change.newly_broken)}" if change.newly_broken else ""
+        ids = f": {some(change.newly_broken, 10)}" if change.newly_broken else ""
         facts["Baseline"] = (
             f"against {change.name}, {len(change.newly_robust):,} newly robust and "
             f"{len(change.newly_broken):,} newly broken{ids}"

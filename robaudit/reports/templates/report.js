@@ -26,8 +26,8 @@ function showSamples(card) {
       const line = body.insertRow();
       for (const column of columns) {
         const cell = line.insertCell();
-        cell.textContent = text(row, column);
-        cell.className = column[3] ? "n" : column[2] === asWord ? "" : "name";
+        cell.textContent = cell.title = text(row, column);
+        cell.className = column[3] ? "n" : "";
         if (column[0] !== "Outcome") continue;
         cell.dataset.outcome = words[row[3]];
         cell.style.setProperty("--dot", `var(--${words[row[3]].replace("newly ", "")})`);
