@@ -41,9 +41,8 @@ class Classifier(nn.Module):
             value_range = step.range_after(value_range)
 
         # A net built in half or double precision takes only that. A buffer follows later casts.
-        types = {weight.dtype for weight in net.parameters() if weight.is_floating_point()}
-        unusual = len(types) == 1 and torch.float32 not in types
-        own_type = torch.empty(0, dtype=types.pop()) if unusual else None
+        dtype = next((w.dtype for w in net.parameters() if w.is_floating_point()), torch.float32)
+        own_type = None if dtype == torch.float32 else torch.empty(0, dtype=dtype)
         self.register_buffer("own_type", own_type, persistent=False)
         for weight in net.parameters():
             weight.requires_grad = False

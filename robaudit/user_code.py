@@ -66,7 +66,7 @@ def import_source(source: Path | str, folder: Path) -> Imported:
             module = _import(".".join(source.relative_to(root).with_suffix("").parts), None)
 
     texts: dict[Path, bytes] = {}
-    waiting = [Path(module.__file__)] if (module.__file__ or "").endswith(".py") else []
+    waiting = [Path(file) for file in [module.__file__] if file and file.endswith(".py")]
     while waiting:
         if (file := waiting.pop()) not in texts:
             texts[file] = file.read_bytes()

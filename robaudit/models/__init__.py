@@ -11,7 +11,7 @@ from robaudit.models.huggingface import Transformers
 from robaudit.models.libraries import Timm, Torchvision
 from robaudit.models.source import LoadedModel, Source
 
-__all__ = ["InMemory", "LoadedModel", "Model", "Source"]
+__all__ = ["Factory", "InMemory", "LoadedModel", "Model", "Source", "Torchvision"]
 
 _Named = Factory | Torchvision | Timm | Transformers | Exported
 _SOURCES: dict[str, type[Source]] = {kind.__name__.lower(): kind for kind in _Named.__args__}

@@ -2,18 +2,21 @@
 
 import hashlib
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from robaudit.errors import InputError
 from robaudit.fields import SpecPath
 from robaudit.models.checkpoints import file_kind
 from robaudit.models.source import LoadedModel, Source
 from robaudit.user_code import blame
+
+_ANY_NUMBER = 2**31
 
 
 class Rebatched(nn.Module):
@@ -43,7 +46,7 @@ class Exported(Source):
     exported: SpecPath
 
     def code_digest(self) -> str:
-        file_kind(self.exported)
+        file_kind(self.exported)  # names a missing file
         with self.exported.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -78,7 +81,7 @@ class Exported(Source):
         if isinstance(rows, int):
             return program.module(), rows, rows
         bounds = program.range_constraints[rows.node.expr]
-        return program.module(), int(bounds.lower), int(min(bounds.upper, 2**31))
+        return program.module(), int(bounds.lower), int(min(bounds.upper, _ANY_NUMBER))
 
     def _script(self) -> tuple[nn.Module, int, int]:
         net = torch.jit.load(self.exported, map_location="cpu")
@@ -90,7 +93,20 @@ class Exported(Source):
                 )
                 values = (value.toIValue() for value in node.inputs())
                 self._require_eval(node.kind(), dict(zip(names, values, strict=True)))
-        return net, 1, 2**31
+        return net, *self._traced_rows(net)
+
+    def _traced_rows(self, net: nn.Module) -> tuple[int, int]:
+        """A trace may have its example's batch size built in. Only trying another one tells."""
+        shaped = torch.jit.load(self.exported, map_location="cpu", _restore_shapes=True)
+        example = list(shaped.graph.inputs())[-1].type()
+        if not isinstance(example, torch.TensorType) or not (shape := example.sizes()):
+            return 1, _ANY_NUMBER
+        rows = shape[0] + 1
+        with suppress(RuntimeError):
+            answer = net.eval()(torch.zeros(rows, *shape[1:], dtype=example.dtype()))
+            if any(_has_rows(part) and len(part) == rows for part in tree_leaves(answer)):
+                return 1, _ANY_NUMBER
+        return shape[0], shape[0]
 
     def _require_eval(self, operation: str, arguments: dict[str, Any]) -> None:
         """A trace keeps the mode that it was made in, whatever `eval()` says later."""

@@ -96,7 +96,7 @@ def _timm_classes(config: dict[str, Any]) -> list[str] | None:
     if labels := config.get("label_names"):
         return [str(label) for label in labels]
     subset = infer_imagenet_subset(config)
-    return ImageNetInfo(subset).label_descriptions() if subset else None
+    return list(ImageNetInfo(subset).label_descriptions()) if subset else None
 
 
 def timm_steps(config: dict[str, Any], img_size: Any = None) -> Published:

@@ -15,6 +15,7 @@ DEEPEST = 8  # levels of dicts that are searched
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _LIKELY_WRAPPERS = {"module", "model"}  # these may be a layer's own name too
 _COUNTERS = ("num_batches_tracked", "n_averaged")  # no output depends on them
+_OTHER_STATE = ("_extra_state", "_packed_params", "_packed_params.dtype")  # not tensors
 _TRAINING_ONLY = re.compile(r"(^|[._])(loss|criterion|metrics?)([._]|$)")
 _FIT_REMEDY = "check that model.factory (or the model's name) and model.args are those of training"
 
@@ -34,7 +35,7 @@ def entries(contents: Any, path: Path) -> dict[str, Entry]:
         seen.add(id(node))
         for key, value in node.items() if isinstance(node, Mapping) else enumerate(node):
             name = f"{home}.{key}" if home else str(key)
-            if isinstance(value, Tensor) or name.endswith("_extra_state"):
+            if isinstance(value, Tensor) or name.endswith(_OTHER_STATE):
                 yield name, Entry(home, value)
             else:
                 yield from walk(value, name, depth + 1)

@@ -252,6 +252,7 @@ def test_exported_models_take_any_batch(load, tmp_path, kind):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("kind", ["fixed", "traced"])
 def test_a_graph_made_in_train_mode_is_refused(load, tmp_path, kind):
     EXPORTERS[kind](small_net(), torch.rand(4, 1, 4, 4), tmp_path / "net.pt2")
@@ -265,3 +266,15 @@ def test_a_script_saved_in_train_mode_runs_in_eval_mode(load, tmp_path):
     torch.jit.script(net).save(tmp_path / "net.pt")
     classifier = Classifier(load(exported="net.pt").net, (), (), "logits", (0, 1))
     assert torch.allclose(classifier(x), net.eval()(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(("fixed", "most"), [(True, 4), (False, 2**31)])
+def test_a_trace_is_rebatched_only_if_its_batch_size_is_built_in(load, tmp_path, fixed, most):
+    class Flat(nn.Module):
+        def forward(self, x):
+            return x.view(4 if fixed else x.size(0), -1)
+
+    torch.jit.trace(Flat(), torch.rand(4, 2, 2)).save(tmp_path / "net.pt")
+    net, x = load(exported="net.pt").net, torch.rand(6, 2, 2)
+    assert torch.equal(net(x), x.flatten(1)) and net.most == most
