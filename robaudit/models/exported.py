@@ -97,7 +97,9 @@ class Exported(Source):
 
     def _traced_rows(self, net: nn.Module) -> tuple[int, int]:
         """A trace may have its example's batch size built in. Only trying another one tells."""
-        shaped = torch.jit.load(self.exported, map_location="cpu", _restore_shapes=True)
+        shaped = net
+        with suppress(RuntimeError):  # this replays the example, perhaps on a GPU that is absent
+            shaped = torch.jit.load(self.exported, map_location="cpu", _restore_shapes=True)
         example = list(shaped.graph.inputs())[-1].type()
         if not isinstance(example, torch.TensorType) or not (shape := example.sizes()):
             return 1, _ANY_NUMBER
