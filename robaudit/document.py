@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,10 +59,10 @@ class Document:
                 self._at(at[:-1])[at[-1]] = str(self._at(at))
 
     def _at(self, keys: Keys) -> Any:
-        try:
-            return reduce(getitem, keys, self.mapping)
-        except (LookupError, TypeError):
-            return None
+        value: Any = self.mapping
+        for key in keys:
+            value = value.get(key) if isinstance(value, dict) else value[key]
+        return value
 
     def _locate(self, keys: Keys, mistake: ErrorDetails) -> Keys:
         """Pydantic's location names union members and omits a choice's name; this one is real."""
@@ -74,12 +72,9 @@ class Document:
                 ((name, settings),) = value.items()
                 if isinstance(settings, dict) and key in settings:
                     keys, value = (*keys, name), settings
-            if isinstance(value, dict | list):
-                keys += (
-                    (key,)
-                    if key in (value if isinstance(value, dict) else range(len(value)))
-                    else ()
-                )
+            places = range(len(value)) if isinstance(value, list) else ()
+            if key in (value if isinstance(value, dict) else places):
+                keys += (key,)
         return keys
 
     def _report(
@@ -87,7 +82,7 @@ class Document:
     ) -> str:
         messages: dict[Keys, str] = {}
         for keys, mistake in mistakes:
-            kind, value = mistake["type"], self._at(keys)
+            kind, value = mistake["type"], mistake["input"]
             if kind == "missing" and isinstance(mistake["loc"][-1], str):
                 keys, message = (*keys, mistake["loc"][-1]), "is required; add it"
             elif any(len(at) > len(keys) and at[: len(keys)] == keys for at, _ in mistakes[:50]):

@@ -47,7 +47,7 @@ def _set(document: Document, override: str) -> None:
     parent: Any = document.mapping
     for word in words:
         if keys:
-            inner = parent[keys[-1]] if isinstance(parent, list) else parent.get(keys[-1])
+            inner = parent.get(keys[-1]) if isinstance(parent, dict) else parent[keys[-1]]
             parent[keys[-1]] = inner if isinstance(inner, dict | list) else {}
             parent = parent[keys[-1]]
         if isinstance(parent, list) and word not in map(str, range(len(parent))):

@@ -73,11 +73,13 @@ def _plain(text: str, keys: Keys) -> Any:
     if keys[1:2] != ("args",):
         # Only these turn back into the very same text, should the schema want text.
         return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,20}", text) else text
-    if re.fullmatch(rf"[-+]?{_DIGITS}", word) and len(word) < 100:
+    if len(word) > 100:
+        return text
+    if re.fullmatch(rf"[-+]?{_DIGITS}", word):
         return int(word)
-    if re.fullmatch(rf"[-+]?({_DECIMAL}|\.?inf)", word[:100]):
+    if re.fullmatch(rf"[-+]?({_DECIMAL}|\.?inf)", word):
         return float(word.replace(".inf", "inf"))
-    if fraction := re.fullmatch(r"([-+]?\d+\.?\d*)/([1-9]\d*\.?\d*)", word[:100]):
+    if fraction := re.fullmatch(r"([-+]?\d+\.?\d*)/([1-9]\d*\.?\d*)", word):
         return float(fraction[1]) / float(fraction[2])
     return None if text == "None" else _TRUTHS.get(word, text)
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from robaudit.data.source import PathSource, as_numpy
-from robaudit.data.stored import BLOCK_BYTES, Names, Rows, Stored, listing, pick
+from robaudit.data.stored import BLOCK_BYTES, Names, Rows, Stored, flat_labels, listing, pick
 from robaudit.errors import InputError
 
 
@@ -40,12 +40,14 @@ class Arrays(PathSource):
                 )
             inputs = names.pop("input")
             shape = file.shape(inputs)
-            columns = {role: _labels(file.whole(name)) for role, name in names.items()}
+            columns = {
+                role: flat_labels(file.whole(name), str(path)) for role, name in names.items()
+            }
         for role, values in columns.items():
-            if values.ndim != 1 or values.shape != shape[:1]:
+            if (len(values),) != shape[:1]:
                 raise InputError(
-                    f"{path}: {inputs} has shape {list(shape)} and {names[role]} has shape "
-                    f"{list(values.shape)}; give one class for each row of {inputs}"
+                    f"{path}: {inputs} has shape {list(shape)} and {names[role]} has "
+                    f"{len(values):,} rows; give one class for each row of {inputs}"
                 )
 
         def blocks(rows: Rows) -> Iterator[NDArray[Any]]:
@@ -57,20 +59,11 @@ class Arrays(PathSource):
             name=str(path),
             count=shape[0],
             blocks=blocks,
-            labels=pick(columns["label"].tolist()),
-            targets=pick(columns["target"].tolist()) if "target" in columns else None,
-            classes=np.unique(columns["label"]).tolist(),
+            labels=pick(columns["label"]),
+            targets=pick(columns["target"]) if "target" in columns else None,
+            classes=columns["label"],
             forward_only=file.is_compressed(inputs),
         )
-
-
-def _labels(values: NDArray[Any]) -> NDArray[Any]:
-    """A column or one-hot rows become one value a row."""
-    if values.ndim == 2 and values.shape[1] == 1:
-        return values[:, 0]
-    if values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
-        return values.argmax(1)
-    return values
 
 
 def _runs(rows: Rows) -> Iterator[slice]:

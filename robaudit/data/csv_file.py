@@ -50,7 +50,7 @@ class Csv(ColumnSource):
             blocks=partial(_numbers, sheet, places, decimal_comma),
             labels=pick(cells["label"]),
             targets=pick(cells["target"]) if "target" in cells else None,
-            classes=list(dict.fromkeys(cells["label"])),
+            classes=cells["label"],
             lines=lines,
             feature_names=features,
             forward_only=True,

@@ -41,7 +41,7 @@ class Folder(PathSource):
             count=len(ids),
             blocks=lambda rows: (Picture.from_file(root / ids[row]) for row in rows),
             labels=pick(labels),
-            classes=list(dict.fromkeys(labels)),
+            classes=labels,
             ids=ids,
             notes=[f"Left out, as no image in a class folder: {others}."] if strays else [],
         )

@@ -63,11 +63,12 @@ class Inputs:
         """Refuses any bad input, sets `shape` and `eight_bit`, and returns a digest."""
         digest, done, kind = hashlib.sha256(), 0, None
         shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # as stored: as prepared
-        levels, floats = True, False
+        levels, floats, raw = True, False, True
         for block, values in self._decoded(np.arange(len(self._rows))):
             self._check(values, done)
             done += len(values)
             levels = levels and self._units.on_levels(values)
+            raw = raw and self._units.seems_raw(values)
             floats = floats or not is_eight_bit(values)
             if values.shape[1:] not in shapes and len(set(shapes.values())) < 2:
                 shapes[values.shape[1:]] = tuple(self._clean(values[:1])[0].shape)
@@ -78,6 +79,11 @@ class Inputs:
             if kind != (kind := (values.shape[1:], values.dtype.str)):
                 digest.update(repr(kind).encode())
             digest.update(values.tobytes())
+        if raw:
+            raise InputError(
+                f"data.normalized is given, but the images in {self._stored.name} have no negative "
+                "value, so they are raw; move the mean and std to `normalize` under preprocessing"
+            )
         self._snap = levels and self._normalized
         self.eight_bit = levels and (self._snap or not floats or not self._steps)
         self.shape = prepared.pop() if len(prepared := set(shapes.values())) == 1 else None

@@ -47,4 +47,6 @@ def _by_shape(shape: Sequence[int], channels: int | None) -> Layout | None:
                 return None
             return "channels_first" if first in counts else "channels_last"
     # Many channels, as in a multispectral image: the two equal axes are height and width.
-    return {last: "channels_first", first: "channels_last"}.get(shape[1])  # type: ignore[return-value]
+    if shape[1] == last:
+        return "channels_first"
+    return "channels_last" if shape[1] == first else None

@@ -15,6 +15,7 @@ from robaudit.data.stored import Block, Rows, Stored, pick
 from robaudit.errors import InputError
 
 _INPUTS = ("image", "img", "input", "pixel_values")
+_NUMBERS = ("bool", "int", "uint", "halffloat", "float", "double")
 
 
 class Parquet(ColumnSource):
@@ -28,11 +29,16 @@ class Parquet(ColumnSource):
         roles = self.roles(schema.names, _INPUTS)
         features = None if "input" in roles else self.feature_columns(schema.names, roles)
         cells: dict[str, list[Any]] = {role: [] for role in roles if role != "input"}
+        if nested := [roles[role] for role in cells if schema.field(roles[role]).type.num_fields]:
+            raise InputError(f"{self.path}: {nested[0]} holds lists; give one class for each row")
         for _, batch in self._batches([roles[role] for role in cells], 2**16):
             for role, values in cells.items():
                 values += batch[roles[role]].to_pylist()
-        if cells["label"] and isinstance(cells["label"][0], list | dict):
-            raise InputError(f"{self.path}: {roles['label']} must hold one class for each row")
+
+        for name in features or ():
+            if not str(kind := schema.field(name).type).startswith(_NUMBERS):
+                remedy = "list the numeric columns in data.features, or name data.columns.input"
+                raise InputError(f"{self.path}: the column {name} holds {kind}; {remedy}")
         info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
 
         def blocks(rows: Rows) -> Iterator[Block]:
@@ -57,7 +63,7 @@ class Parquet(ColumnSource):
             blocks=blocks,
             labels=pick(cells["label"]),
             targets=pick(cells["target"]) if "target" in cells else None,
-            classes=list(dict.fromkeys(cells["label"])),
+            classes=cells["label"],
             label_names=info.get("features", {}).get(roles["label"], {}).get("names", ()),
             feature_names=features,
             forward_only=True,

@@ -44,7 +44,7 @@ class Picture:
             decoders = " ".join(str(tile.args) for tile in getattr(image, "tile", ()))
             deep = image.mode[0] in "IF" or re.search(r";16[BLN]|'RGB', 65535", decoders)
             image = image.convert("RGBA") if image.mode == "P" else image
-            pixels = np.atleast_3d(image.convert(mode))
+            pixels = np.atleast_3d(np.asarray(image.convert(mode)))
         except Exception as error:  # a damaged file makes the decoders raise nearly anything
             cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
             message = f"is corrupt or no image ({cause}); replace or remove it"

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from robaudit.data.classes import ClassMap
@@ -34,10 +34,14 @@ class ModelFacts:
     count_classes: Callable[[Tensor], int]  # runs the classifier on one clean, unbatched input
 
 
+def _spell_mode(mode: Any) -> str:
+    return str(mode).lower().replace("gray", "grey").removesuffix("scale")
+
+
 class Source(Section):
     first: PositiveInt | None = None
     draw: PositiveInt | None = None
-    mode: Literal["rgb", "grey"] | None = None
+    mode: Annotated[Literal["rgb", "grey"], BeforeValidator(_spell_mode)] | None = None
     layout: Layout | None = None
     classes: tuple[str, ...] | dict[str, NonNegativeInt] | None = None
     prepare: Prepare | None = None

@@ -48,6 +48,19 @@ def pick(values: Sequence[Any]) -> Callable[[Rows], list[Any]]:
     return lambda rows: [values[row] for row in rows.tolist()]
 
 
+def flat_labels(values: NDArray[Any], name: str) -> list[Any]:
+    """One class for each row, also from a column or from one-hot rows."""
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
+        values = values.argmax(1)
+    if values.ndim != 1:
+        raise InputError(
+            f"{name} has labels of shape {list(values.shape[1:])}; give one class each"
+        )
+    return values.tolist()
+
+
 def fold(name: str) -> str:
     """Names that differ only in how they were typed fold to the same text."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

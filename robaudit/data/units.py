@@ -28,12 +28,17 @@ class Normalized(Section):
     std: Annotated[tuple[Annotated[Number, Field(gt=0)], ...], _Listed]
 
     def undo(self, block: NDArray[Any]) -> NDArray[Any]:
-        if {len(self.mean), len(self.std)} - {1, block.shape[1]}:
+        counts = {len(self.mean), len(self.std), 1}
+        is_sequence = block.ndim == 3 and counts <= {1, block.shape[2]}  # as [time, features]
+        if counts <= {1, block.shape[1]}:
+            shape = (-1,) + (1,) * (block.ndim - 2)
+        elif is_sequence:
+            shape = (-1,)
+        else:
             raise InputError(
                 f"data.normalized: a sample has shape {list(block.shape[1:])}; give mean and std "
                 f"one number each, or {block.shape[1]}"
             )
-        shape = (-1,) + (1,) * (block.ndim - 2)
         return block * np.reshape(self.std, shape) + np.reshape(self.mean, shape)
 
 
@@ -79,6 +84,12 @@ class Units:
         levels = self._levels(block)
         return bool((np.abs(levels - levels.round()) <= 255 * _rounding(block)).all())
 
+    def seems_raw(self, block: NDArray[Any]) -> bool:
+        """Normalized images have pixels below the mean, and so below zero."""
+        if not (self._normalized and is_image(block) and min(self._normalized.mean) > self._low):
+            return False
+        return bool(block.min() >= 0 and block.max() <= self._high)
+
     def as_eight_bit(self, block: NDArray[Any]) -> NDArray[np.uint8]:
         return self._levels(block).round().astype(np.uint8)
 
@@ -86,7 +97,7 @@ class Units:
         low, high, whole = self._domain.low, self._domain.high, self._domain.whole
         if is_eight_bit(block):
             x = torch.from_numpy(block.astype(np.float32, order="C"))
-            x.mul_(high - low).div_(255).add_(low)
+            x.div_(255 / (float(high) - float(low))).add_(low)
         else:
             x = torch.from_numpy(np.array(self._raw(block), order="C"))
         return (x if whole is None else torch.where(whole, x.round(), x)).clamp_(low, high)

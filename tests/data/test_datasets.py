@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import torch
+from data_opening import as_floats, open_data, pixels, read_all
+from PIL import Image
+from torch.utils.data import DataLoader, TensorDataset
+
+from robaudit.data import InMemory, ModelFacts
+from robaudit.errors import InputError
+
+FACTORY = """
+import torch
+
+class Waves(torch.utils.data.Dataset):
+    classes = ["low", "high", "flat"]
+
+    def __init__(self, length, noise=0):
+        self.length, self.noise = length, noise
+
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, row):
+        return torch.full((1, self.length), row / 10**6) + self.noise * torch.rand(()), row % 3
+"""
+
+
+def open_source(source, **keys):
+    return InMemory(source=source, **keys).open(ModelFacts(None, None, (), lambda x: 3), 0)
+
+
+@pytest.fixture
+def factory(tmp_path):
+    (tmp_path / "waves.py").write_text(FACTORY)
+    return f"{tmp_path / 'waves.py'}:Waves"
+
+
+def test_a_factory_is_read_only_where_asked(factory):
+    samples = open_data(factory=factory, args={"length": 50}, first=5, channels=1)
+    assert (samples.shape, samples.labels.tolist()) == ((1, 50), [0, 1, 2, 0, 1])
+    assert samples.class_names == ["low", "high", "flat"]
+    assert samples.read([4])[0][0, 0] == pytest.approx(4e-6)
+
+
+def test_random_transforms_are_refused(factory):
+    with pytest.raises(InputError, match="changes between reads"):
+        open_data(factory=factory, args={"length": 5, "noise": 0.1}, first=5)
+
+
+def test_a_failing_factory_is_the_users_error(factory):
+    with pytest.raises(InputError, match=r"TypeError.*data\.args"):
+        open_data(factory=factory)
+
+
+def test_tensors_and_datasets_agree():
+    images, y = pixels(5, 6, 8, 3), torch.arange(5) % 3
+    x = as_floats(images)
+    for source in [
+        (x, y),
+        (x.clone().requires_grad_(), y),
+        (images, y.numpy()),
+        TensorDataset(x, y),
+        [(Image.fromarray(image), int(label)) for image, label in zip(images, y, strict=True)],
+        list(zip(images, np.eye(3)[y], strict=True)),
+    ]:
+        samples = open_source(source)
+        assert torch.equal(read_all(samples), x)
+        assert (samples.labels.tolist(), samples.eight_bit) == (y.tolist(), True)
+
+
+def test_the_callers_tensors_are_never_shared():
+    x = torch.zeros(2, 3, 3, 3)
+    samples = open_source((x, torch.tensor([0, 1]), torch.tensor([2, 0])))
+    samples.read([0])[0].add_(1)
+    assert not x.any()
+    assert samples.targets.tolist() == [2, 0]
+
+
+def test_in_memory_data_dumps_as_its_kind():
+    data = InMemory(source=TensorDataset(torch.zeros(2, 3), torch.zeros(2)))
+    assert data.model_dump(mode="json")["source"] == "TensorDataset"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ((torch.zeros(3, 2), torch.zeros(2)), "one label for each"),
+        (DataLoader([0]), r"its \.dataset"),
+        ([{"image": 0}], r"is a dict; return \(input, label\)"),
+        ([], "no samples"),
+    ],
+)
+def test_bad_sources(source, message):
+    with pytest.raises(InputError, match=message):
+        open_source(source)
