@@ -94,14 +94,18 @@ def _natural(path: Path) -> tuple[list[str | int], Path]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path
 
 
+def members(path: Path) -> set[str]:
+    with zipfile.ZipFile(path) as archive:
+        return {name.rpartition("/")[2] for name in archive.namelist()}
+
+
 def file_kind(path: Path) -> Literal["safetensors", "pickle", "torchscript", "pt2"]:
     """By content, since suffixes are used loosely."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
         if start.startswith(b"PK\x03\x04"):
-            with zipfile.ZipFile(path) as archive:
-                names = {name.rpartition("/")[2] for name in archive.namelist()}
+            names = members(path)
             if names & {"archive_format", "serialized_exported_program.json"}:
                 return "pt2"
             return "torchscript" if "constants.pkl" in names else "pickle"

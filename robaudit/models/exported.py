@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from robaudit.errors import InputError
 from robaudit.fields import SpecPath
-from robaudit.models.checkpoints import file_kind
+from robaudit.models.checkpoints import file_kind, members
 from robaudit.models.source import LoadedModel, Source
 from robaudit.user_code import blame
 
@@ -97,6 +97,8 @@ class Exported(Source):
 
     def _traced_rows(self, net: nn.Module) -> tuple[int, int]:
         """A trace may have its example's batch size built in. Only trying another one tells."""
+        if "traced_inputs.pkl" not in members(self.exported):
+            return 1, _ANY_NUMBER
         shaped = net
         with suppress(RuntimeError):  # this replays the example, perhaps on a GPU that is absent
             shaped = torch.jit.load(self.exported, map_location="cpu", _restore_shapes=True)
