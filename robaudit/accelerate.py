@@ -1,0 +1,91 @@
+"""A faster copy of the classifier for the search. It is used only once it is shown to agree."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from robaudit.classifier import Classifier
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+# Below this many multiplications a sample, casting costs more than bfloat16 saves.
+_WORTH_REDUCING = 2e7
+
+
+def prefers_bfloat16(device: torch.device, products: float) -> bool:
+    """A rule rather than a timing, because the choice can move an outcome."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device)[0] >= 8
+    else:
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return native and products >= _WORTH_REDUCING
+
+
+def fast_copy(classifier: Classifier, example: Tensor, reduced: bool) -> Callable[[Tensor], Tensor]:
+    """With batch norm folded into convolutions, channels last and, if `reduced`, in bfloat16."""
+    # The weights are shared until they are replaced, and the count of passes always.
+    memo: dict[int, Any] = {id(classifier.passes): classifier.passes}
+    for weight in classifier.parameters():
+        memo[id(weight)] = nn.Parameter(weight.data, requires_grad=False)
+    twin = copy.deepcopy(classifier, memo)
+    calls = _layer_calls(twin, example)
+    _fold_batch_norms(twin, calls)
+    if example.dim() == 4:
+        twin.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if not reduced:
+        return twin
+
+    # The first layer must see perturbations finer than bfloat16, and the last one sets the margin.
+    layers = [layer for layer, _, _ in calls if not isinstance(layer, _BATCH_NORMS)]
+    for layer in set(layers[:1] + layers[-1:]):
+        layer.forward = _at_full_precision(layer.forward, example.device.type)  # type: ignore[method-assign]
+    for layer in set(layers[1:-1]).difference(layers[:1] + layers[-1:]):
+        layer.to(torch.bfloat16)
+    return torch.autocast(example.device.type, torch.bfloat16)(twin.__call__)
+
+
+def _layer_calls(model: nn.Module, example: Tensor) -> list[tuple[nn.Module, Tensor, Tensor]]:
+    """Each weighted layer that ran, with its input and output. Hooks follow any control flow."""
+    calls = []
+    hooks = [
+        layer.register_forward_hook(lambda layer, given, made: calls.append((layer, *given, made)))
+        for layer in model.modules()
+        if type(layer) in (*_CONVOLUTIONS, *_BATCH_NORMS, nn.Linear)
+    ]
+    model(example)
+    for hook in hooks:
+        hook.remove()
+    return calls  # type: ignore[return-value]
+
+
+def _fold_batch_norms(model: nn.Module, calls: list[tuple[nn.Module, Tensor, Tensor]]) -> None:
+    uses = Counter(layer for layer, _, _ in calls)
+    # A result that was edited in place, as by a ReLU, is no longer what its layer made.
+    makers = {id(made): layer for layer, _, made in calls if not made._version}
+    folded = set()
+    for norm, given, _ in calls:
+        conv = makers.get(id(given))
+        if not isinstance(norm, _BATCH_NORMS) or not isinstance(conv, _CONVOLUTIONS):
+            continue
+        if uses[norm] == uses[conv] == 1 and norm.running_var is not None:
+            assert norm.running_mean is not None
+            statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+            conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+            folded.add(norm)
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if child in folded:
+                setattr(parent, name, nn.Identity())
+
+
+def _at_full_precision(forward: Callable, device_type: str) -> Callable[[Tensor], Tensor]:
+    def run(x: Tensor) -> Tensor:
+        with torch.autocast(device_type, enabled=False):
+            return forward(x.float())
+
+    return run

@@ -1,0 +1,71 @@
+"""An attack is a start and a step over per-row state. It never sees the model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import ClassVar
+
+from torch import Tensor
+
+from robaudit.chance import Chance
+from robaudit.fields import Choice
+from robaudit.gradients.oracle import Reading
+from robaudit.region import Region
+
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Attack(ABC):
+    """`start` and `step` return the displacement that they ask for, and the loop projects it."""
+
+    steps: int
+    needs_gradient: ClassVar[bool] = True
+
+    @abstractmethod
+    def start(self, region: Region, closest: Tensor, chance: Chance) -> tuple[Tensor, State]:
+        """`closest` is each row's best displacement from earlier rounds."""
+
+    @abstractmethod
+    def step(
+        self, index: int, delta: Tensor, reading: Reading, state: State, region: Region
+    ) -> tuple[Tensor, State]: ...
+
+    def blur(self, index: int) -> float | None:
+        """Of the goal's drive. None is the cross-entropy."""
+        return None
+
+    def softness(self, index: int) -> float:
+        """Of the backward pass. Zero is the true gradient."""
+        return 0.0
+
+
+@dataclass(frozen=True)
+class Round:
+    """One attack, on the samples that are still in reach."""
+
+    stage: str
+    attack: Attack
+    within: float = inf  # the greatest margin left, over the margin removed, that is worth a job
+    ways: int = 0  # up to this many jobs a sample, each with its own way; 0: one, for the nearest
+
+    @property
+    def effort(self) -> float:
+        """A guess at the steps that it spends on the average sample."""
+        return (
+            (self.attack.steps + 1) * min(1, self.within) * max(1, self.ways) ** min(1, self.within)
+        )
+
+
+class Stage(Choice):
+    """An entry in the spec's list of attacks."""
+
+    @abstractmethod
+    def rounds(self) -> Sequence[Round]: ...
+
+
+def random_start(region: Region, chance: Chance) -> Tensor:
+    """Uniform in an L∞ ball, and in a random direction on the surface of any other."""
+    noise = chance.uniform(region.origin.shape[1], like=region.origin).mul_(2).sub_(1)
+    return noise.mul_(region.radius / region.norm.measure(noise))

@@ -1,0 +1,1 @@
+"""Finds out, by a model's behaviour, whether its gradients can be believed."""

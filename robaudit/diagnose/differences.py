@@ -1,0 +1,147 @@
+"""Holds a gradient against finite differences in random directions.
+
+A random direction sees every element alike, so the difference's error, over its usual size,
+estimates how much of the gradient is wrong or missing, wherever that part lies.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import inf
+
+import torch
+from torch import Tensor
+
+from robaudit.attacks.base import random_start
+from robaudit.chance import Chance, seeded_model
+from robaudit.classifier import Classifier
+from robaudit.errors import InputError
+from robaudit.goal import Goal
+from robaudit.gradients.oracle import Oracle, Reading
+from robaudit.region import Region
+from robaudit.user_code import is_out_of_memory
+
+# Shares of the inputs' scale, in the order tried. Short ones pass between the kinks of a deep
+# network; long ones rise above rounding and low precision.
+STRIDES = (1e-3, 1e-4, 1e-2, 1e-5, 1e-1)
+CLOSE, SOUND = 0.1, 0.3  # errors that need no other stride, and that need no repair
+_DIRECTIONS = 3
+_BLUR = 0.3
+_RESOLUTION = 1e-5  # changes under this share of the scores are lost in float32
+
+
+@dataclass
+class Agreement:
+    """For each row."""
+
+    error: Tensor  # at its best stride; infinite where there was nothing to compare
+    stride: Tensor
+    size: Tensor  # of the gradient
+    connected: bool = True
+
+    @property
+    def dead(self) -> Tensor:
+        return self.size == 0
+
+    @property
+    def flat(self) -> Tensor:
+        """Neither the gradient nor any difference shows a slope."""
+        return self.error.isinf() & self.size.isfinite() & self.connected
+
+    def wrong(self, limit: float) -> Tensor:
+        return (self.error > limit) & ~self.flat & (~self.dead | (not self.connected))
+
+    def fault(self, rows: Tensor) -> str:
+        """The finding that describes those rows."""
+        if not self.connected:
+            return "gradient_missing"
+        if not self.size[rows].isfinite().all():
+            return "gradient_not_finite"
+        return "gradient_zero" if self.dead[rows].all() else "gradient_wrong"
+
+
+@contextmanager
+def without_rounding(classifier: Classifier) -> Iterator[None]:
+    """Rounding that the spec declares has a known surrogate; the rest is what needs checking."""
+    classifier.smooth = True
+    try:
+        yield
+    finally:
+        classifier.smooth = False
+
+
+def inside(region: Region, chance: Chance) -> Tensor:
+    """Points off the clean inputs, whose flat patches sit exactly on a network's kinks."""
+    return region.origin + region.project(random_start(region, chance)) / 2
+
+
+def scale(region: Region) -> Tensor:
+    """How far each element ranges in practice; zero if it is frozen."""
+    space = region.space
+    usual = 8 * region.origin.abs().mean(dim=1, keepdim=True) + region.radius
+    span = (space.high - space.low).minimum(usual)
+    return span if space.frozen is None else span * ~space.frozen
+
+
+def agreement(
+    oracle: Oracle, points: Tensor, steps: Sequence[Tensor], goal: Goal, chance: Chance
+) -> Agreement:
+    """Tries each of `steps`, one length for each element, on the rows that have yet to agree."""
+    error, stride = torch.full_like(goal.unit, inf), torch.zeros_like(goal.unit, dtype=torch.int64)
+    backward = oracle.passes.backward
+    try:
+        with seeded_model(points.device):
+            reading = oracle.read(points, goal, _BLUR)
+    except (InputError, RuntimeError) as failure:  # the model ran before, without a gradient
+        if is_out_of_memory(failure):
+            raise
+        return Agreement(error, stride, torch.zeros_like(error), connected=False)
+
+    signs = chance.signs(_DIRECTIONS, points.shape[1], like=points)
+    rows = torch.arange(len(points), device=points.device)
+    for number, step in enumerate(steps):
+        moves = (signs * step.expand_as(points)[:, None])[rows].unbind(1)
+        found = _error(oracle, points[rows], moves, goal[rows], reading[rows])
+        stride[rows] = torch.where(found < error[rows], number, stride[rows])
+        error[rows] = error[rows].fmin(found)
+        if not (error > CLOSE).any():
+            break
+        if oracle.draws == 1:  # a randomized model repeats its noise only for the same batch
+            rows = (error > CLOSE).nonzero()[:, 0]
+    return Agreement(error, stride, reading.size, oracle.passes.backward > backward)
+
+
+def spot_error(
+    oracle: Oracle, region: Region, stride: float, goal: Goal, clean: Reading, chance: Chance
+) -> Tensor:
+    """For one pass a row: the error of the clean gradient in one direction."""
+    move = chance.signs(region.origin.shape[1], like=region.origin).mul_(stride * scale(region))
+    moved = (move + region.origin).clamp_(region.space.low, region.space.high)
+    rise = oracle.look(moved, goal).drive - clean.drive
+    return _relative([rise], [moved.sub_(region.origin)], clean)
+
+
+def _error(
+    oracle: Oracle, points: Tensor, moves: Sequence[Tensor], goal: Goal, reading: Reading
+) -> Tensor:
+    def drive(at: Tensor) -> Tensor:
+        with seeded_model(points.device):
+            return oracle.look(at, goal, _BLUR).drive
+
+    low, high = oracle.space.low, oracle.space.high
+    ends = [
+        ((points + move).clamp_(low, high), (points - move).clamp_(low, high)) for move in moves
+    ]
+    rises = [drive(up) - drive(down) for up, down in ends]
+    return _relative(rises, [up - down for up, down in ends], reading)
+
+
+def _relative(rises: Sequence[Tensor], moves: Sequence[Tensor], reading: Reading) -> Tensor:
+    """Root mean square of what the gradient failed to predict, over that of the change."""
+    terms = [move * reading.gradient for move in moves]
+    real = torch.stack(list(rises))
+    predicted = torch.stack([term.sum(dim=1) for term in terms]) * reading.size
+    expected = torch.linalg.vector_norm(terms[0], dim=1) * reading.size
+    signal = real.square().mean(dim=0).sqrt().maximum(expected)
+    error = ((real - predicted).square().mean(dim=0).sqrt() / signal).nan_to_num(inf, inf)
+    return error.masked_fill(signal <= _RESOLUTION * reading.scores.abs().median(dim=1).values, inf)

@@ -1,0 +1,178 @@
+"""Outputs and gradients for the search: from autograd, from a trace, or from outputs alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from robaudit.batches import Batches
+from robaudit.goal import Goal
+from robaudit.gradients.soften import Softened
+from robaudit.gradients.tape import Tape
+from robaudit.records import Passes
+from robaudit.region import Space
+from robaudit.rows import Rows
+
+_JITTER_DRAWS = 16
+_PLAIN = nullcontext()
+
+
+@dataclass
+class Reading(Rows):
+    outputs: Tensor
+    scores: Tensor
+    drive: Tensor
+    # Scaled to a mean magnitude of one, so that no attack meets underflow. Zero where it is not
+    # finite; `size` is the true mean magnitude, and tells zero from not finite.
+    gradient: Tensor | None = None
+    size: Tensor | None = None
+
+
+@dataclass
+class Oracle:
+    model: Callable[[Tensor], Tensor]
+    passes: Passes
+    space: Space
+    batches: Batches
+    draws: int = 1
+    jitter: float = 0.0  # gradients are averaged over uniform noise this far each way
+    widths: Sequence[float] = ()
+
+    def look(self, points: Tensor, goal: Goal, blur: float | None = None) -> Reading:
+        def work(rows: slice) -> list[Tensor]:
+            batch, case = self.space.unflatten(points[rows]), goal[rows]
+            return _mean(list(self.forward(batch, case)) for _ in range(self.draws))
+
+        with torch.no_grad():
+            outputs, scores = self.batches.map(work, len(points))
+            return Reading(outputs, scores, goal.drive(scores, blur))
+
+    def read(
+        self, points: Tensor, goal: Goal, blur: float | None = None, softness: float = 0.0
+    ) -> Reading:
+        """As `look`, with the gradient of the goal's drive."""
+        widths = [softness * width for width in self.widths] if softness else ()
+
+        def work(rows: slice) -> list[Tensor]:
+            batch = self._around(self.space.unflatten(points[rows]))
+            return _mean(self._differentiate(each, goal[rows], blur, widths) for each in batch)
+
+        outputs, scores, drive, gradient = self.batches.map(work, len(points))
+        reading = self.look(points, goal, blur) if self.jitter else Reading(outputs, scores, drive)
+        return _with_gradient(reading, gradient, goal.unit)
+
+    def forward(
+        self, batch: Tensor, goal: Goal, mode: AbstractContextManager = _PLAIN
+    ) -> tuple[Tensor, Tensor]:
+        """The model's outputs, and the scores that the search goes by."""
+        with mode:
+            outputs = self.model(batch)
+        return outputs, goal.case.scores(outputs)
+
+    def _around(self, batch: Tensor) -> Iterator[Tensor]:
+        if not self.jitter:
+            yield from [batch] * self.draws
+            return
+        # The same noise for every row, so that no result depends on the batch.
+        generator = torch.Generator().manual_seed(0)
+        for _ in range(_JITTER_DRAWS):
+            noise = torch.rand(batch.shape[1:], generator=generator).to(batch.device) * 2 - 1
+            yield (batch + self.jitter * noise).clamp_(*self.space.bounds)
+
+    def _differentiate(
+        self, batch: Tensor, goal: Goal, blur: float | None, widths: Sequence[float]
+    ) -> list[Tensor]:
+        with torch.enable_grad():
+            batch = batch.detach().requires_grad_()
+            outputs, scores = self.forward(batch, goal, Softened(widths) if widths else _PLAIN)
+            drive = goal.drive(scores, blur)
+            gradient = None
+            if drive.requires_grad:
+                # In units, so that a model's scale can neither overflow nor underflow it.
+                total = (drive / goal.unit).sum()
+                (gradient,) = torch.autograd.grad(total, batch, allow_unused=True)
+                self.passes.backward += len(batch)
+        gradient = torch.zeros_like(batch) if gradient is None else gradient
+        return [outputs.detach(), scores.detach(), drive.detach(), gradient.flatten(1)]
+
+
+@dataclass
+class TracedOracle(Oracle):
+    """Differentiates what the model computed, whatever it told autograd."""
+
+    tap: int = 0
+
+    def forward(
+        self, batch: Tensor, goal: Goal, mode: AbstractContextManager = _PLAIN
+    ) -> tuple[Tensor, Tensor]:
+        if not (batch.requires_grad or self.tap):
+            return super().forward(batch, goal)
+        tape = Tape(self.model, batch)
+        self.passes.forward += len(batch)
+        with mode:
+            result = tape.replay(batch, self.tap)
+        if not self.tap:
+            return tape.output, goal.case.scores(result)
+        return tape.output, as_logits(result, len(batch)).log_softmax(dim=1)
+
+
+@dataclass
+class EstimatedOracle(Oracle):
+    """Takes a finite difference of `stride` for each of at most `blocks` groups of elements."""
+
+    blocks: int = 1
+    stride: float = 0.0
+
+    def read(
+        self, points: Tensor, goal: Goal, blur: float | None = None, softness: float = 0.0
+    ) -> Reading:
+        reading = self.look(points, goal, blur)
+        block = _blocks(self.space.shape, self.blocks).to(points.device)
+        gradient, sizes = torch.empty_like(points), torch.bincount(block)
+        for row, point in enumerate(points):
+            # Toward the middle of the domain, where there is always room.
+            upward = (self.space.high[0] - point >= point - self.space.low[0]) * 2.0 - 1
+            upward = torch.bincount(block.cpu(), upward.cpu()).to(points.device).ge(0) * 2.0 - 1
+            rises = []
+            for some in torch.arange(len(sizes), device=points.device).split(self.batches.size):
+                step = (block == some[:, None]) * (upward[some, None] * self.stride)
+                moved = (point + step).clamp_(self.space.low, self.space.high)
+                same = goal[torch.full_like(some, row)]
+                rises.append(self.look(moved, same, blur).drive - reading.drive[row])
+            gradient[row] = (torch.cat(rises) / goal.unit[row] * upward / sizes / self.stride)[
+                block
+            ]
+        return _with_gradient(reading, gradient, goal.unit)
+
+
+def as_logits(values: Tensor, rows: int) -> Tensor:
+    """One logit stands for two classes."""
+    values = values.double().reshape(rows, -1)
+    return values if values.shape[1] > 1 else torch.cat([torch.zeros_like(values), values], dim=1)
+
+
+def _blocks(shape: tuple[int, ...], most: int) -> Tensor:
+    """Each element's group, on the finest even grid that has at most `most` cells."""
+    cells = list(shape)
+    while torch.Size(cells).numel() > most:
+        cells[cells.index(max(cells))] = max(cells) * 7 // 8
+    block = torch.zeros((), dtype=torch.int64)
+    for length, count in zip(shape, cells, strict=True):
+        block = block[..., None] * count + torch.arange(length) * count // length
+    return block.flatten()
+
+
+def _mean(draws: Iterator[list[Tensor]]) -> list[Tensor]:
+    total, count = next(draws), 1
+    for draw in draws:
+        total, count = [a + b for a, b in zip(total, draw, strict=True)], count + 1
+    return total if count == 1 else [part / count for part in total]
+
+
+def _with_gradient(reading: Reading, gradient: Tensor, unit: Tensor) -> Reading:
+    size = gradient.abs().mean(dim=1, keepdim=True)
+    reading.gradient = gradient.div(size).nan_to_num_(0, 0, 0)
+    reading.size = size[:, 0] * unit
+    return reading

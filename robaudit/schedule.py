@@ -1,0 +1,18 @@
+"""The rounds that a plan makes of those that the spec asks for."""
+
+from collections.abc import Sequence
+
+from robaudit.attacks.base import Round
+from robaudit.attacks.cascade import EXACT, FROM_OUTPUTS, WITHOUT_GRADIENTS, patient
+from robaudit.plan import Plan
+
+
+def schedule(asked: Sequence[Round], plan: Plan) -> tuple[Round, ...]:
+    rounds = tuple(asked)
+    if plan.gradient == "estimated":
+        rounds = FROM_OUTPUTS
+    elif plan.wary:
+        rounds = patient(rounds, 3) + WITHOUT_GRADIENTS
+    if plan.affine and any(round.ways for round in rounds):
+        rounds += (EXACT,)
+    return patient(rounds, 1e9) if plan.blind else rounds
