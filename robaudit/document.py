@@ -14,6 +14,8 @@ from robaudit.fields import suggest
 T = TypeVar("T")
 Keys = tuple[str | int, ...]
 
+SECTIONS = "model data preprocessing postprocessing threat attacks seed runtime gate".split()  # noqa: SIM905
+MISPLACED = "belongs at the top level; remove its indent"
 MAX_MISTAKES = 8
 _NO_PREPROCESSING = (
     "is required: list the steps between a raw input and the model, such as "
@@ -89,10 +91,15 @@ class Document:
                 continue  # another member of the union came closer
             elif kind == "extra_forbidden":
                 message = _unknown(keys[depth:], adapter.json_schema())
+            elif kind == "missing":
+                message = f"needs more items than {value!r:.60}"
             elif value is None:
                 message = "is empty; give it a value, or remove the line"
             elif kind in _EXPECTED:
-                message = f"write {_EXPECTED[kind]}, not {value!r:.60}"
+                words = (found for at, found in mistakes if at == keys and "ctx" in found)
+                others = [found["ctx"].get("expected") for found in words]
+                wanted = " or ".join(filter(None, [_EXPECTED[kind], *others]))
+                message = f"write {wanted}, not {value!r:.60}"
             elif kind == "value_error":
                 message = mistake["msg"].removeprefix("Value error, ")
             else:
@@ -123,6 +130,8 @@ def _unknown(keys: Keys, schema: dict[str, Any]) -> str:
             for node in nodes
         )
         nodes = [form for child in children if child for form in forms(child)]
+    if keys[-1] in SECTIONS:
+        return MISPLACED
     known = dict.fromkeys(key for node in nodes for key in node.get("properties", ()))
     if keys[-1] in known:
         return "does not go with the keys beside it; remove it"

@@ -50,6 +50,11 @@ class Runtime(Section):
     precision: Literal["auto", "float32", "bfloat16", "original"] = "auto"
     save: Annotated[int, Field(ge=0)] | Literal["all"] = "all"
 
+    @field_validator("device", "engine", "precision", "save", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
 
 class Spec(Question):
     runtime: Runtime = Runtime()

@@ -62,7 +62,8 @@ def _set(document: Document, override: str) -> None:
     elif keys in _REPLACES:
         parent.pop(_REPLACES[keys], None)
     origins = {at: origin for at, origin in document.origins.items() if at[: len(keys)] != keys}
-    document.origins = origins | {keys: "--set"}
+    made = {keys[:depth]: "--set" for depth in range(1, len(keys) + 1)}
+    document.origins = made | origins
 
 
 def _from_here(value: Any, keys: Keys) -> Any:

@@ -1,14 +1,14 @@
 """Reads YAML as people type it: values stay text until a schema says what they are."""
 
+import math
 import re
 from collections.abc import Iterator
-from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
-from robaudit.document import Document, Keys
+from robaudit.document import MISPLACED, SECTIONS, Document, Keys
 from robaudit.errors import InputError
 from robaudit.fields import suggest
 
@@ -17,13 +17,10 @@ T = TypeVar("T")
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with every alias expanded
-SECTIONS = (
-    *("model", "data", "preprocessing", "postprocessing", "threat"),
-    *("attacks", "seed", "runtime", "gate"),
-)
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TOO_DEEP = f"nested over {MAX_DEPTH} levels deep; flatten it"
 _DIGITS = r"\d+(?:_\d+)*"
 _DECIMAL = rf"(?:{_DIGITS}\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 
@@ -51,7 +48,7 @@ def read_value(text: str, keys: Keys, origin: str) -> Any:
     """A value from the command line. The shell has eaten its quotes, so `*.pt` needs none."""
     if text.startswith(("[", "{", '"', "'")):
         return _Parser(text.encode(errors="replace"), origin).parse(keys)
-    return _plain(text, keys)
+    return _plain(text, keys, origin)
 
 
 def read_section(path: Path, key: str, kind: type[T]) -> T | None:
@@ -61,11 +58,11 @@ def read_section(path: Path, key: str, kind: type[T]) -> T | None:
         return document.validate(kind, key)
     for keys in document.origins:
         if keys[-1:] == (key,) and "args" not in keys:
-            raise InputError(document.describe(keys, "belongs at the top level; remove its indent"))
+            raise InputError(document.describe(keys, MISPLACED))
     return None
 
 
-def _plain(text: str, keys: Keys) -> Any:
+def _plain(text: str, keys: Keys, origin: str) -> Any:
     """An unquoted value. Under `args` there is no schema, so its spelling decides its type."""
     word = text.lower()
     if word in ("", "~", "null"):
@@ -78,7 +75,10 @@ def _plain(text: str, keys: Keys) -> Any:
     if re.fullmatch(rf"[-+]?{_DIGITS}", word):
         return int(word)
     if re.fullmatch(rf"[-+]?({_DECIMAL}|\.?inf)", word):
-        return float(word.replace(".inf", "inf"))
+        if math.isinf(number := float(word.replace(".inf", "inf"))):
+            remedy = "write a large number, or quote it and convert it in the factory"
+            raise InputError(f"{origin}: {text} cannot be stored with the results; {remedy}")
+        return number
     if fraction := re.fullmatch(r"([-+]?\d+\.?\d*)/([1-9]\d*\.?\d*)", word):
         return float(fraction[1]) / float(fraction[2])
     return None if text == "None" else _TRUTHS.get(word, text)
@@ -91,17 +91,17 @@ class _Parser:
         self.origins: dict[Keys, str] = {}
         self._content = content
         self._name = name
-        self._events: Iterator[Any] = yaml.parse(content, _LOADER)
-        self._anchors: dict[str, Any] = {}
+        self._stream = yaml.parse(content, _LOADER)
+        self._events: list[Any] = []  # kept, because an alias reads its anchor's events again
+        self._at = 0
+        self._anchors: dict[str, int] = {}
         self._values = 0
 
     def parse(self, keys: Keys) -> Any:
         found = None
         try:
-            for event in self._events:
-                if not isinstance(event, yaml.NodeEvent):
-                    continue
-                value = self._value(event, keys)
+            while not isinstance(event := self._next(), yaml.StreamEndEvent):
+                value = self._value(event, keys, 0) if isinstance(event, yaml.NodeEvent) else None
                 if value is not None and found is not None:
                     raise self._error(event, "a second document starts here; keep one to a file")
                 found = found if value is None else value
@@ -111,59 +111,60 @@ class _Parser:
             raise InputError(f"{self._name} is not UTF-8 text; save it as UTF-8") from None
         return found
 
-    def _value(self, event: Any, keys: Keys) -> Any:
-        self._count(event, keys)
+    def _next(self) -> Any:
+        if self._at == len(self._events):
+            self._events.append(event := next(self._stream))
+            if getattr(event, "anchor", None) and not isinstance(event, yaml.AliasEvent):
+                self._anchors[event.anchor] = self._at
+        self._at += 1
+        return self._events[self._at - 1]
+
+    def _members(self) -> Iterator[Any]:
+        while not isinstance(event := self._next(), yaml.CollectionEndEvent):
+            yield event
+
+    def _value(self, event: Any, keys: Keys, depth: int) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise self._error(event, f"over {MAX_VALUES:,} values, aliases expanded; use fewer")
+        if depth > MAX_DEPTH:
+            raise self._error(event, _TOO_DEEP)
         self.origins.setdefault(keys, self._origin(event))
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                remedy = "if it is text, quote it"
-                raise self._error(event, f"*{event.anchor} names no earlier anchor; {remedy}")
-            self._count(event, keys, self._anchors[event.anchor])
-            return deepcopy(self._anchors[event.anchor])
+            return self._alias(event, keys, depth)
         if event.tag and not re.fullmatch(r"tag:yaml.org,2002:[a-z]+", event.tag):
             raise self._error(event, f"tags such as {event.tag} are not read; write a plain value")
-        value: Any
-        if isinstance(event, yaml.ScalarEvent):
-            is_text = event.style or (event.tag or "").endswith(":str")
-            value = event.value if is_text else _plain(event.value, keys)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, (*keys, i)) for i, item in enumerate(self._members())]
-        else:
-            value = self._mapping(keys)
-        if event.anchor:
-            self._anchors[event.anchor] = value
+        if isinstance(event, yaml.SequenceStartEvent):
+            items = enumerate(self._members())
+            return [self._value(item, (*keys, index), depth + 1) for index, item in items]
+        if isinstance(event, yaml.MappingStartEvent):
+            return self._mapping(keys, depth + 1)
+        is_text = event.style or (event.tag or "").endswith(":str")
+        return event.value if is_text else _plain(event.value, keys, self._origin(event))
+
+    def _alias(self, event: Any, keys: Keys, depth: int) -> Any:
+        if event.anchor not in self._anchors:
+            raise self._error(event, f"*{event.anchor} names no anchor; if it is text, quote it")
+        resume, self._at = self._at, self._anchors[event.anchor]
+        value = self._value(self._next(), keys, depth)
+        self._at = resume
         return value
 
-    def _mapping(self, keys: Keys) -> dict[str, Any]:
+    def _mapping(self, keys: Keys, depth: int) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         for event in self._members():
             if not isinstance(event, yaml.ScalarEvent):
                 raise self._error(event, "a key must be a word; if this is text, quote it")
-            key = event.value
-            if key in mapping:
+            if (key := event.value) in mapping:
                 raise self._error(event, f"{key} is repeated; keep one of them")
             self.origins[*keys, key] = self._origin(event)
-            mapping[key] = self._value(next(self._events), (*keys, key))
+            mapping[key] = self._value(self._next(), keys if key == "<<" else (*keys, key), depth)
         merged = mapping.pop("<<", [])
         for other in merged if isinstance(merged, list) else [merged]:
             if not isinstance(other, dict):
                 raise InputError(f"{self.origins[*keys, '<<']}: << takes the alias of a mapping")
             mapping = other | mapping
         return mapping
-
-    def _members(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
-
-    def _count(self, event: Any, keys: Keys, value: Any = None) -> None:
-        self._values += 1
-        if self._values > MAX_VALUES:
-            raise self._error(event, f"over {MAX_VALUES:,} values, aliases expanded; use fewer")
-        if len(keys) > MAX_DEPTH:
-            raise self._error(event, f"nested over {MAX_DEPTH} levels deep; flatten it")
-        if isinstance(value, dict | list):
-            for item in value.values() if isinstance(value, dict) else value:
-                self._count(event, (*keys, 0), item)
 
     def _origin(self, event: Any) -> str:
         return f"{self._name}, line {event.start_mark.line + 1}"
@@ -176,7 +177,9 @@ class _Parser:
         # An unclosed bracket or quote, or a missing colon, is noticed only further down.
         number = marks[-1 if "block" in (error.context or "") else 0].line
         line = b"".join(self._content.splitlines()[number : number + 1])
-        if re.match(rb" *\t", line):
+        if "nesting" in (error.problem or ""):  # libyaml looks ahead, and has a limit of its own
+            remedy = _TOO_DEEP
+        elif re.match(rb" *\t", line):
             remedy = "indent with spaces, not tabs"
         elif re.search(rb"[\s\[,][*@%`]", line) or "quoted" in (error.context or ""):
             remedy = "if this is text, quote it, as in '*.pt'"

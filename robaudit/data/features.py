@@ -17,6 +17,12 @@ def _read_bound(value: Any) -> Any:
     return value.lower().replace(".inf", "inf") if isinstance(value, str) else value
 
 
+def _pair(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("write [low, high], such as [0, 255]")
+    return value
+
+
 def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
     if not bounds[0] < bounds[1]:
         raise ValueError("write [low, high], with low under high; data.frozen fixes a feature")
@@ -28,7 +34,7 @@ Bound = Annotated[
     BeforeValidator(_read_bound, json_schema_input_type=float | str),
     PlainSerializer(lambda bound: bound if math.isfinite(bound) else str(bound), when_used="json"),
 ]
-Bounds = Annotated[tuple[Bound, Bound], AfterValidator(_rising)]
+Bounds = Annotated[tuple[Bound, Bound], BeforeValidator(_pair), AfterValidator(_rising)]
 Range = Bounds | dict[str, Bounds]
 Feature = int | str
 
