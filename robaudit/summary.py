@@ -1,5 +1,6 @@
 """summary.json: a run's figures and its one verdict, from the stored records and the gate."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, get_args
 
@@ -17,7 +18,7 @@ SCOPE = (
     '"Unbroken" covers only the feasible candidates that were tested: it is evidence, not proof.'
 )
 EXIT_CODES: dict[Verdict, int] = {"pass": 0, "ungated": 0, "fail": 1, "error": 2, "inconclusive": 3}
-_NOT_ATTACKS = ("setup", "checks", "clean")
+_NOT_ATTACKS = ("setup", "checks", "clean", "closest", "rounding")  # costs, but no stages
 _NEAR_CHANCE = 0.2  # of the way from guessing to a perfect score
 
 
@@ -91,7 +92,11 @@ class Summary(Struct, kw_only=True):
 
 def summarize(run: StoredRun, gate: Gate | None) -> Summary:
     baseline = Baseline(gate.baseline, run.path) if gate and gate.baseline else None
-    audits = [_audit(audit, gate, baseline) for audit in run.audits]
+    # A checkpoint's epsilons share their stages, though only one of them may bear the cost.
+    stages: dict[str, list[str]] = defaultdict(list)
+    for audit in run.audits:
+        stages[audit.name] += audit.info.costs if audit.info else ()
+    audits = [_audit(audit, stages[audit.name], gate, baseline) for audit in run.audits]
     verdict = _gravest(audit.verdict for audit in audits)
     return Summary(
         verdict=verdict,
@@ -106,7 +111,9 @@ def _gravest(verdicts: Iterable[Verdict]) -> Verdict:
     return min(verdicts, key=get_args(Verdict).index, default="inconclusive")
 
 
-def _audit(stored: StoredAudit, gate: Gate | None, baseline: Baseline | None) -> AuditSummary:
+def _audit(
+    stored: StoredAudit, stages: list[str], gate: Gate | None, baseline: Baseline | None
+) -> AuditSummary:
     tally, info = Tally(stored), stored.info
     audit = AuditSummary(
         name=stored.name,
@@ -126,7 +133,7 @@ def _audit(stored: StoredAudit, gate: Gate | None, baseline: Baseline | None) ->
     )
     if info is None:
         return audit
-    _describe(audit, info, tally)
+    _describe(audit, info, tally, stages)
     if audit.message:
         return audit
     try:
@@ -149,7 +156,7 @@ def _audit(stored: StoredAudit, gate: Gate | None, baseline: Baseline | None) ->
     return audit
 
 
-def _describe(audit: AuditSummary, info: AuditInfo, tally: Tally) -> None:
+def _describe(audit: AuditSummary, info: AuditInfo, tally: Tally, stages: list[str]) -> None:
     recorded = ("input_shape", "objective", "seconds", "costs", "checkpoint", "digests")
     for key in (*recorded, "device", "versions", "plan", "spec"):
         setattr(audit, key, getattr(info, key))
@@ -169,8 +176,7 @@ def _describe(audit: AuditSummary, info: AuditInfo, tally: Tally) -> None:
     if rounded := tally.rounding[True] + tally.rounding[False]:
         audit.survive_rounding = Rate.of(tally.rounding[True], rounded)
     left = audit.attacked = tally.counts.at_best + tally.broke_correct.total()
-    # A stage may have broken samples at a smaller epsilon, and so have cost nothing here.
-    for name in dict.fromkeys([*info.costs, *tally.broke]):
+    for name in dict.fromkeys([*stages, *tally.broke]):
         if name not in _NOT_ATTACKS or tally.broke[name]:
             left -= tally.broke_correct[name]
             cost = info.costs.get(name, Cost())

@@ -105,7 +105,7 @@ def over_epsilon(summary: Summary) -> Figure | None:
     unit = 255 if "/" in phrases.radius(last.epsilon) else 1
     marks = [mark / unit for mark in _marks(0, last.epsilon * unit)]
     label = (lambda value: f"{value * 255:.3g}/255") if unit > 1 else "{:.3g}".format
-    return _accuracy(_Axis(f"{last.norm} epsilon", marks, label), series)
+    return _accuracy(_Axis(f"{last.norm.title()} epsilon", marks, label), series)
 
 
 def over_checkpoints(summary: Summary) -> Figure | None:

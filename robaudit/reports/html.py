@@ -124,6 +124,7 @@ class _Table:
                 *(final.prediction, _permille(final.confidence)),
                 words.setdefault(final.attack, len(words)),
                 *(_short(distance), _short(final.loss_change), row.target),
+                *row.findings,
             )
         )
         self.classes.update((row.label, row.clean.prediction, final.prediction, row.target))

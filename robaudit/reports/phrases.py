@@ -42,7 +42,7 @@ def radius(epsilon: float) -> str:
 
 def threat(audit: AuditSummary) -> str:
     """Empty where the spec itself could not be read."""
-    return audit.norm and f"{audit.norm} {radius(audit.epsilon)}"
+    return audit.norm and f"{audit.norm.title()} {radius(audit.epsilon)}"
 
 
 def title(audit: AuditSummary) -> str:
@@ -70,7 +70,9 @@ def setting(value: Any) -> str:
     """A piece of the spec or the plan, on one line."""
     if isinstance(value, dict):
         return ", ".join(f"{key}: {setting(inner)}" for key, inner in value.items())
-    return f"[{', '.join(map(setting, value))}]" if isinstance(value, list) else str(value)
+    if isinstance(value, list):
+        return f"[{', '.join(map(setting, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def weakest_first(audit: AuditSummary) -> list[ClassSummary]:
@@ -143,13 +145,15 @@ def trouble(audit: AuditSummary) -> Verdict:
 
 
 def problems(summary: Summary) -> list[Line]:
+    """Each error, and one line for all audits that are inconclusive for the same reason."""
     groups = defaultdict(list)
     for audit in summary.audits:
         if audit.message:
-            groups[trouble(audit), audit.message].append(audit)
+            kind = audit.message if audit.verdict == "error" else audit.whole
+            groups[trouble(audit), kind].append(audit)
     return [
-        Line(verdict, "", _about(summary, audits, message))
-        for (verdict, message), audits in groups.items()
+        Line(verdict, "", _about(summary, audits, str(audits[0].message)))
+        for (verdict, _), audits in groups.items()
     ]
 
 
@@ -167,9 +171,12 @@ def findings(summary: Summary) -> list[Line]:
 def notes(audit: AuditSummary) -> list[Line]:
     """Further facts about one audit."""
     facts = {"Outcomes": outcomes(audit)}
+    if wrong := audit.outcomes["unbroken"] - audit.robust.count:
+        facts["Not robust"] = f"{wrong:,} of the unbroken, being wrong when clean"
     if audit.survive_rounding:
         facts["Rounding"] = (
-            f"{counted(audit.survive_rounding)} of the counterexamples still work in 8 bits"
+            f"{counted(audit.survive_rounding)} of the counterexamples, rounded to 8 bits, "
+            "still succeed within epsilon"
         )
     if change := audit.baseline:
         ids = f": {some(change.newly_broken, 10)}" if change.newly_broken else ""

@@ -123,7 +123,7 @@ def _many(summary: Summary) -> Iterator[RenderableType]:
     if phrases.is_curve(summary):
         yield _text(f"{first.name}, clean accuracy {phrases.counted(first.clean)}", "bold")
         rows = [(phrases.radius(a.epsilon), _bar(a.robust), *robust(a)) for _, a in ranked]
-        yield _table((f"{first.norm} epsilon", "", *header), "rwrrrl", rows)
+        yield _table((f"{first.norm.title()} epsilon", "", *header), "rwrrrl", rows)
     else:
         for threat in dict.fromkeys(phrases.threat(audit) for _, audit in ranked):
             here = [(rank, audit) for rank, audit in ranked if phrases.threat(audit) == threat]
@@ -155,7 +155,7 @@ def comparison(runs: Comparison) -> RenderableType:
 def _pair(pair: Pair) -> Iterator[RenderableType]:
     old, new, change = pair.old, pair.new, pair.change
     names = new.name if old.name == new.name else f"{old.name} -> {new.name}"
-    yield _text(f"{names}, {new.norm} {phrases.radius(new.epsilon)}", "bold")
+    yield _text(f"{names}, {new.norm.title()} {phrases.radius(new.epsilon)}", "bold")
     if pair.differences:
         yield _text(f"Not the same question: {'; '.join(pair.differences)}.", "yellow")
     rows: list[tuple[RenderableType, ...]] = []

@@ -65,7 +65,7 @@ def test_gallery_shows_input_perturbation_and_counterexample(tmp_path, changed, 
         [[0, 255, 128]],
         [[51, 153, 102]],
     ]
-    assert "<b>class0</b> 50.0%" in text and "<b>class1</b> 75.0%" in text
+    assert "<b>class0</b> (50.0%)" in text and "<b>class1</b> (75.0%)" in text
 
 
 def test_gallery_lists_the_features_that_changed(tmp_path):
@@ -120,8 +120,8 @@ def test_curves(tmp_path):
     ]
     assert [(name, points) for name, _, points in charts.over_checkpoints(summary).legend] == [
         ("clean", [(1, 0.75), (2, 1)]),
-        ("robust at linf 0.25", [(1, 0.5), (2, 1)]),
-        ("robust at linf 0.5", [(1, 0.25), (2, 0.75)]),
+        ("robust at Linf 0.25", [(1, 0.5), (2, 1)]),
+        ("robust at Linf 0.5", [(1, 0.25), (2, 0.75)]),
     ]
 
 
@@ -141,6 +141,7 @@ const byId = document.querySelector("th button");
 byId.click(); byId.click(); seen.falling = ids().slice(0, 3);
 choice.value = "broken"; choice.dispatchEvent(new Event("change")); seen.broken = ids();
 search.value = "CLASS3"; search.dispatchEvent(new Event("input")); seen.sought = ids();
+choice.value = ""; search.value = "zero_g"; search.oninput(); seen.found = ids();
 document.title = JSON.stringify(seen);
 </script>"""
 
@@ -148,7 +149,7 @@ document.title = JSON.stringify(seen);
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_sorting_and_filtering_in_a_browser(tmp_path):
     records = [record(id, "b" if id in (3, 5, 13) else "u", id % 10) for id in range(22)]
-    records.append(record(ODD, "u"))
+    records.append(record(ODD, "i", findings=["zero_gradient"]))
     run = make_run(tmp_path, audit(records, ODD, class_names=[ODD, *CLASSES[1:]]))
     path = tmp_path / "report.html"
     path.write_text(page(run) + USE_THE_TABLE, encoding="utf-8")
@@ -162,4 +163,5 @@ def test_sorting_and_filtering_in_a_browser(tmp_path):
         "falling": ["21", "20", "19"],
         "broken": ["13", "5", "3"],
         "sought": ["13", "3"],
+        "found": [ODD],
     }

@@ -54,9 +54,10 @@ def test_summary_json(tmp_path):
     assert list(found["classes"][0].values()) == [0, "class0", 2, 2, 1, 1]
 
 
-def test_a_stage_that_cost_nothing_here_keeps_what_it_broke(tmp_path):
-    stages = only(tmp_path, "ubp", costs={}).stages
-    assert [(stage.name, stage.broke) for stage in stages] == [("pgd", 1), ("probe", 1)]
+def test_later_epsilons_keep_the_order_of_stages(tmp_path):
+    run = make_run(tmp_path, audit("uuu"), audit("ubp", epsilon=0.5, costs={}))
+    stages = summarize(run, None).audits[1].stages
+    assert [(stage.name, stage.broke) for stage in stages] == [("probe", 1), ("pgd", 1)]
 
 
 def test_rounding_is_counted_only_where_it_was_tried(tmp_path):

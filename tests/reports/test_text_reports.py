@@ -46,7 +46,7 @@ def test_epsilon_reads_as_it_was_written(epsilon, text):
 def test_closing_table(tmp_path):
     lines = closing(tmp_path, audit("uuuuubbpcc"), gate=Gate(min_robust_accuracy=0.6))
     assert {
-        "net, linf 0.25",
+        "net, Linf 0.25",
         "Clean accuracy 80.0% 8 of 10 44.4% to 97.5%",
         "Robust accuracy 50.0% 5 of 10 18.7% to 81.3%",
         "probe 1 7 30 0.2",
@@ -55,6 +55,12 @@ def test_closing_table(tmp_path):
         "fail min_robust_accuracy 50.0% (5 of 10); needs 60%",
         "FAIL A gate rule is missed.",
     } <= set(lines)
+
+
+def test_unbroken_samples_that_are_not_robust_are_explained(tmp_path):
+    lines = closing(tmp_path, audit("uuuUn"))
+    assert "Robust accuracy 75.0% 3 of 4 19.4% to 99.4%" in lines
+    assert "Not robust 1 of the unbroken, being wrong when clean" in lines
 
 
 def test_checkpoints_are_ranked(tmp_path):
@@ -92,9 +98,9 @@ def test_junit_has_a_case_for_each_audit_and_rule(tmp_path):
     assert len({case.get("name") for case in root.iter("testcase")}) == 7
     marked = [(c.get("name"), c[0].tag, c[0].get("type")) for c in root.iter("testcase") if c[1:]]
     assert marked == [
-        ("net, linf 0.5: min_robust_accuracy", "failure", "fail"),
-        ("b, linf 0.25: min_robust_accuracy", "error", "inconclusive"),
-        ("c, linf 0.25: audit", "error", "error"),
+        ("net, Linf 0.5: min_robust_accuracy", "failure", "fail"),
+        ("b, Linf 0.25: min_robust_accuracy", "error", "inconclusive"),
+        ("c, Linf 0.25: audit", "error", "error"),
     ]
 
 
@@ -124,9 +130,9 @@ def test_no_old_report_outlives_a_failure(tmp_path):
 
 def test_names_stay_text(tmp_path):
     lines = closing(tmp_path, audit("ub", ODD, findings=[Finding("odd", ODD)]))
-    assert {SPELT, f"{SPELT}, linf 0.25"} <= set(lines)
+    assert {SPELT, f"{SPELT}, Linf 0.25"} <= set(lines)
     suite = ElementTree.parse(tmp_path / "junit.xml").find("testsuite")
-    assert suite.get("name") == f"{SPELT}, linf 0.25"
+    assert suite.get("name") == f"{SPELT}, Linf 0.25"
     page = MarkdownIt().enable("table").render((tmp_path / "summary.md").read_text())
     cell = ElementTree.fromstring(f"<p>{page}</p>").find(".//td")
     assert (cell.text, len(cell)) == (SPELT, 0)

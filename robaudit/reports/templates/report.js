@@ -4,6 +4,7 @@ const PAGE = 20;
 function showSamples(card) {
   const find = (selector) => card.querySelector(selector);
   const [names, words, rows] = JSON.parse(find("script").textContent);
+  for (const row of rows) row[12] = row.slice(12).join(" ") || null; // its findings come last
   const asClass = (label) => names[label];
   const asPercent = (permille) => `${(permille / 10).toFixed(1)}%`;
   const asWord = (index) => words[index].replace("_", " ");
@@ -12,7 +13,7 @@ function showSamples(card) {
     ["Id", 1, String], ["Label", 2, asClass], ["Target", 11, asClass], ["Outcome", 3, asWord],
     ["Clean", 4, asClass], ["Confidence", 5, asPercent, true],
     ["Final", 6, asClass], ["Confidence", 7, asPercent, true], ["Stage", 8, asWord],
-    ["Distance", 9, String, true], ["Loss change", 10, String, true],
+    ["Distance", 9, String, true], ["Loss change", 10, String, true], ["Findings", 12, String],
   ].filter(([, at]) => rows.some((row) => row[at] !== null));
   const text = (row, [, at, show]) => (row[at] === null ? "" : show(row[at]));
   const searched = columns.filter(([title, , , numeric]) => !numeric && title !== "Outcome");
