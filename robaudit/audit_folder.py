@@ -1,11 +1,10 @@
 """Writing one audit's folder. Records are committed in sample order, a shard at a time."""
 
 import io
-from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import sha256
-from itertools import chain
 from pathlib import Path
+from time import perf_counter
 
 import msgspec
 import numpy as np
@@ -33,6 +32,7 @@ class AuditFolder:
         self.info: AuditInfo = store.read_info(path)
         self.done = self.saved = 0
         self._gallery: list[int] = []
+        self.count_time_from(perf_counter())
         for record in store.read_records(path, _Stored):
             if self.finished or record.id != samples.ids[self.done]:
                 raise InputError(f"{path} holds records of other samples")
@@ -59,11 +59,14 @@ class AuditFolder:
                 if file.stem in waiting:
                     file.unlink()
 
-    def charge(self, costs: dict[str, Cost], seconds: float) -> None:
+    def count_time_from(self, started: float) -> None:
+        """Add the time from then to each commit to what earlier commands spent."""
+        self._origin = started - self.info.seconds
+
+    def charge(self, costs: dict[str, Cost]) -> None:
         """Add to the audit's costs; the next commit stores them."""
         for stage, cost in costs.items():
             self.info.costs[stage] = self.info.costs.get(stage, Cost()) + cost
-        self.info.seconds += seconds
 
     def commit(self, rows: range, shard: Shard, limit: int) -> None:
         """Store the records that are new, and their counterexamples up to `limit` in all."""
@@ -76,6 +79,8 @@ class AuditFolder:
             if record.id in shard.counterexamples and self.saved < limit:
                 self._save(record, shard.counterexamples[record.id])
             self._count(record.counterexample)
+        self.charge(shard.costs)
+        self.info.seconds = perf_counter() - self._origin
         known = {finding.code for finding in self.info.findings}
         self.info.findings += [finding for finding in shard.findings if finding.code not in known]
         (self.path / store.SHARDS).mkdir(exist_ok=True)
@@ -93,14 +98,10 @@ class AuditFolder:
         if not (self.path / store.RECORDS).exists():
             store.write_atomically(self.path / store.GALLERY, self._clean_inputs())
             store.write_atomically(self.path / store.RECORDS, store.record_lines(self.path))
-        for file in self._shard_files():
+        for file in (self.path / store.SHARDS).glob("[0-9]*.jsonl*"):  # a cut-off one too
             file.unlink()
         with suppress(OSError):
             (self.path / store.SHARDS).rmdir()
-
-    def _shard_files(self) -> Iterator[Path]:
-        partial = (self.path / store.SHARDS).glob(f"*{store.PARTIAL}")
-        return chain(store.shard_files(self.path), partial)
 
     def _clean_inputs(self) -> bytes:
         inputs = self.samples.read(self._gallery) if self._gallery else []

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
@@ -15,13 +16,13 @@ from robaudit.engines.job import Job
 from robaudit.errors import InputError
 from robaudit.names import slug
 from robaudit.plan import Examination, Plan
-from robaudit.records import AuditInfo, Cost, Shard
+from robaudit.records import AuditInfo, Cost
 from robaudit.resume import Replay
 from robaudit.run import Watcher
 from robaudit.run_folder import RunFolder
 from robaudit.spec import Spec
 from robaudit.store import Entry
-from robaudit.subject import RunError, Loader, Subject, named_checkpoints
+from robaudit.subject import Loader, RunError, Subject, named_checkpoints
 
 _BLOCK = 4096  # a file takes at least this much disk
 
@@ -31,6 +32,7 @@ class Batch:
         self.spec, self.folder, self.watcher = spec, folder, watcher
         self.resolved = spec.model_dump(mode="json")
         self.loader = Loader(spec)
+        self.save = sys.maxsize if spec.runtime.save == "all" else spec.runtime.save
         self.audited: dict[str, list[Entry]] = {}  # by the checkpoint file's digest
 
     def audit_all(self) -> None:
@@ -62,7 +64,7 @@ class Batch:
     def _audit(
         self, checkpoint: Path | None, entries: list[Entry], title: str, engine: engines.Engine
     ) -> None:
-        lap = perf_counter()
+        started = perf_counter()
         weights = identity.file_digest(checkpoint) if checkpoint else ""
         if weights in self.audited:
             for entry, twin in zip(entries, self.audited[weights], strict=True):
@@ -72,19 +74,14 @@ class Batch:
         for note in self.loader.preflight(subject.samples, self.folder.path):
             self.watcher.note(note)
         folders, plan = self._open_folders(checkpoint, entries, subject, title)
-        done, total = min(folder.done for folder in folders), len(subject.samples)
-        save = self.spec.runtime.save
-        jobs = self._jobs(checkpoint, subject, plan, done)
+        for folder in folders:
+            folder.count_time_from(started)
+        jobs = self._jobs(checkpoint, subject, plan, min(folder.done for folder in folders))
         for job, shards in engine(jobs, subject.auditor, self.watcher.advance):
-            now = perf_counter()
-            _charge(folders, shards, now - lap)
-            lap = now
             for folder, shard in zip(folders, shards, strict=True):
                 if folder.done < job.rows.stop:
-                    folder.commit(job.rows, shard, total if save == "all" else save)
+                    folder.commit(job.rows, shard, self.save)
         for folder in folders:
-            folder.charge({}, perf_counter() - lap if done < total else 0)
-            lap = perf_counter()
             folder.finish()
         self.audited[weights] = entries
 
@@ -108,12 +105,13 @@ class Batch:
                 files = {store.INFO: info, store.EXAMINATION: examination}
                 folder = AuditFolder(self.folder.create(files), samples)
             folder.path = self.folder.claim(entry, question, folder.path)
-            folder.info.name, folder.info.checkpoint = entry.name, checkpoint and str(checkpoint)
+            folder.info.name = entry.name
+            folder.info.checkpoint = str(checkpoint) if checkpoint else None
             runtime = (folder.info.spec if folder.finished else self.resolved)["runtime"]
             folder.info.spec = self.resolved | {"runtime": runtime}
             if not folder.finished:
                 folder.discard_uncommitted()
-                folder.charge(setup, 0)
+                folder.charge(setup)
                 setup = {}
             folders.append(folder)
         self.folder.save()
@@ -144,20 +142,22 @@ class Batch:
 
     def _jobs(self, path: Path | None, subject: Subject, plan: Plan, done: int) -> Iterator[Job]:
         total = len(subject.samples)
-        size = max(1, min(plan.shard_size, math.ceil((total - done) / self.spec.runtime.workers)))
+        size = plan.shard_size
+        if plan.draws == 1:  # a randomized model's draws would change with the shard's bounds
+            size = min(size, math.ceil(total / self.spec.runtime.workers))
         for start in range(done, total, size):
             rows = range(start, min(start + size, total))
             yield Job(path, subject.digests["question"], rows, plan)
 
     def _require_room(self, samples: Samples, stored: list[AuditFolder | None]) -> None:
         """For the worst case, in which every sample that is left breaks."""
-        save, needed = self.spec.runtime.save, 0
+        needed = 0
         values = math.prod(samples.shape or samples.read([0])[0].shape)
         file = values * (4 if self.spec.threat.encoding.name == "float" else 1)
         record = 1500 + 60 * len(samples.class_names)
         for folder in stored:
             left = len(samples) - (folder.done if folder else 0)
-            files = left if save == "all" else min(left, save - (folder.saved if folder else 0))
+            files = min(left, self.save - (folder.saved if folder else 0))
             # Records lie on disk twice while their shards are merged.
             needed += max(files, 0) * (file // _BLOCK + 1) * _BLOCK + 2 * left * record
         if needed > (free := shutil.disk_usage(self.folder.path).free):
@@ -166,11 +166,3 @@ class Batch:
                 f"{needed / 1e6:,.1f} MB; make room, choose another --out, or keep fewer "
                 "counterexamples with runtime.save"
             )
-
-
-def _charge(folders: list[AuditFolder], shards: list[Shard], elapsed: float) -> None:
-    """Epsilons share the time that passed as they share the work, so their seconds add up."""
-    work = [sum(cost.seconds for cost in shard.costs.values()) + 1e-9 for shard in shards]
-    for folder, shard, seconds in zip(folders, shards, work, strict=True):
-        if not folder.finished:
-            folder.charge(shard.costs, elapsed * seconds / sum(work))

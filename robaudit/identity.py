@@ -46,7 +46,7 @@ def net_digest(net: nn.Module) -> str:
         if isinstance(tensor, Tensor):
             plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
             digest.update(f"{name} {plain.dtype} {tuple(plain.shape)}".encode())
-            digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy())
+            digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -61,9 +61,8 @@ class Loader:
             weights_digest = identity.file_digest(checkpoint)
         model = spec.model.load(checkpoint)
         weights_digest = weights_digest or identity.net_digest(model.net)
-        prepare, steps = (), spec.preprocessing
-        if isinstance(steps, str):
-            prepare, steps = model.published()
+        written = spec.preprocessing
+        prepare, steps = model.published() if isinstance(written, str) else ((), written)
         classifier = Classifier(
             model.net, steps, spec.postprocessing, spec.model.output, spec.data.value_range
         )

@@ -1,0 +1,106 @@
+"""The Python API."""
+
+import contextlib
+import random
+
+import numpy as np
+import pytest
+import torch
+from runner.harness import SAMPLES, labelled, weights
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import robaudit
+
+ASKED = {
+    "preprocessing": [],
+    "threat": {"norm": "linf", "epsilon": 0.05},
+    "attacks": ["probe", {"pgd": {"steps": 3}}],
+    "runtime": {"device": "cpu"},
+}
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head, self.drop = nn.Linear(8, 16), nn.Linear(16, 3), nn.Dropout()
+        self.load_state_dict(weights())
+
+    def forward(self, x):
+        return self.head(self.drop(self.hidden(x).tanh()))
+
+
+def outcomes(result):
+    return [(record.id, record.outcome) for record in result.run.audits[0].records()]
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    result = robaudit.audit_model(Net(), labelled(), out=tmp_path_factory.mktemp("run"), **ASKED)
+    assert {outcome for _, outcome in outcomes(result)} == {"broken", "unbroken", "clean_failure"}
+    return outcomes(result)
+
+
+def test_a_spec_a_dataset_and_the_command_agree(project, expected, tmp_path):
+    dataset = TensorDataset(*labelled())
+    assert outcomes(robaudit.audit_model(Net(), dataset, out=tmp_path / "a", **ASKED)) == expected
+    result = robaudit.run_spec(project.path / "spec.yaml", out=project.out)
+    assert outcomes(result) == expected
+    assert robaudit.read_run(project.out).summary == result.summary
+    assert "(examined)" not in project.run().err
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_callers_mode_changes_nothing(mode, expected, tmp_path):
+    with mode():
+        net, before = Net(), (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"))
+    data = labelled()
+    with mode():
+        result = robaudit.audit_model(net, (data[0].clone(), data[1]), out=tmp_path, **ASKED)
+        assert (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == before
+    assert outcomes(result) == expected and not result.summary.audits[0].findings
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_model_and_the_random_state_are_left_as_found(tmp_path, fails):
+    net = nn.Sequential(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 3))
+    net = net.double().to(memory_format=torch.channels_last)
+    net[3].eval().bias.requires_grad_(False)
+    data = torch.rand(6, 3, 4, 4) + fails, torch.arange(6) % 3
+
+    def state():
+        tensors = net.state_dict(keep_vars=True).values()
+        return (
+            [(t.tolist(), t.dtype, t.stride(), t.requires_grad, t.grad) for t in tensors],
+            [module.training for module in net.modules()],
+            (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
+        )
+
+    before = state()
+    with pytest.raises(robaudit.InputError) if fails else contextlib.nullcontext():
+        robaudit.audit_model(net, data, out=tmp_path, **ASKED)
+    assert state() == before
+
+
+def test_a_model_that_trains_on_is_audited_afresh(tmp_path):
+    net = Net()
+    first = robaudit.audit_model(net, labelled(), out=tmp_path, **ASKED).summary
+    assert robaudit.audit_model(net, labelled(), out=tmp_path, **ASKED).summary == first
+    net.head.bias.data[0] += 1e-6
+    second = robaudit.audit_model(net, labelled(), out=tmp_path, **ASKED).summary
+    assert second.audits[0].digests["weights"] != first.audits[0].digests["weights"]
+    assert len(list(tmp_path.glob("earlier/Net-*"))) == 1
+
+
+def test_a_missed_gate_is_a_verdict_and_a_mistake_is_an_error(tmp_path):
+    gate, options = {"min_robust_accuracy": 1}, {"draw": SAMPLES // 2}
+    summary = robaudit.audit_model(
+        Net(), labelled(), out=tmp_path, gate=gate, data_options=options, **ASKED
+    ).summary
+    assert (summary.verdict, summary.audits[0].samples) == ("fail", SAMPLES // 2)
+    with pytest.raises(robaudit.InputError, match="drwa"):
+        robaudit.audit_model(Net(), labelled(), out=tmp_path, data_options={"drwa": 1}, **ASKED)
+    with pytest.raises(robaudit.InputError, match="gaet"):
+        robaudit.audit_model(Net(), labelled(), out=tmp_path, gaet=gate, **ASKED)
