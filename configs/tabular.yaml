@@ -20,4 +20,4 @@ data:
 preprocessing: []                  # this model takes the table's own units
 threat:
   norm: l2
-  epsilon: [0.5, 1, 1.5]           # in those units too, so a whole feature moves from 1 upward
+  epsilon: [0.25, 0.5, 1]          # in those units too; under 1, no whole feature can move

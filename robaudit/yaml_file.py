@@ -113,7 +113,8 @@ class _Parser:
 
     def _next(self) -> Any:
         if self._at == len(self._events):
-            self._events.append(event := next(self._stream))
+            event: Any = next(self._stream)
+            self._events.append(event)
             if getattr(event, "anchor", None) and not isinstance(event, yaml.AliasEvent):
                 self._anchors[event.anchor] = self._at
         self._at += 1
@@ -183,6 +184,8 @@ class _Parser:
             remedy = "indent with spaces, not tabs"
         elif re.search(rb"[\s\[,][*@%`]", line) or "quoted" in (error.context or ""):
             remedy = "if this is text, quote it, as in '*.pt'"
+        elif b"\xc2\xa0" in self._content:
+            remedy = "retype the no-break spaces, which text from a web page brings along"
         else:
             remedy = "check the indent, the brackets and the space after each colon"
         return InputError(f"{self._name}, line {number + 1}: {error.problem}; {remedy}")

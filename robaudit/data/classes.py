@@ -32,9 +32,11 @@ class ClassMap:
         self._published = published if published and len(published) == outputs else ()
         own = stored.label_names
         self._own = own if len(set(own)) == len(own) else ()
-        found = sorted({self._name(label) for label in {*stored.classes, *labels}} - {""})
+        by_use = [self._name(label) for label, _ in Counter(stored.classes or labels).most_common()]
+        found = sorted(set(by_use) - {""})
+        usual = sorted({fold(name): name for name in reversed(by_use) if name}.values())
 
-        fitting = (way for way in self._ways(found) if None not in map(way[1], found))
+        fitting = (way for way in self._ways(found, usual) if None not in map(way[1], found))
         if not (way := next(fitting, None)):
             find = _finder(self._given)
             unknown = listing(name for name in found if find(name) is None)
@@ -55,7 +57,8 @@ class ClassMap:
         for name, index in reversed(self._given + learnt):
             self.names[index] = name
 
-    def _ways(self, found: list[str]) -> Iterator[tuple[str, Finder]]:
+    def _ways(self, found: list[str], usual: list[str]) -> Iterator[tuple[str, Finder]]:
+        """`found` has every spelling of a class, and `usual` only its commonest."""
         own = _finder(_numbered(self._own if len(self._own) == self._outputs else ()))
         if self._given:
             given = _finder(self._given)
@@ -76,7 +79,7 @@ class ClassMap:
         if self._outputs == 1000:
             text = files(__package__).joinpath("imagenet_ids.txt").read_text()
             yield "their WordNet ids", _finder(_numbered(re.findall(r"n\d{8}", text)))
-        for names in (found, sorted(set(map(fold, found)))):
+        for names in (found, usual):
             agrees = all(named(name) in (None, index) for index, name in enumerate(names))
             if len(names) == self._outputs and agrees and not self._own:
                 yield "sorted order", _finder(_numbered(names))

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,11 +62,13 @@ class Csv(ColumnSource):
         folder = self.path.parent
         rows: dict[str, int] = {}
         for row, file in enumerate(files):
-            path = folder / file.replace("\\", "/")
-            name = Path(os.path.relpath(path, folder)).as_posix()
-            if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+            file = file.replace("\\", "/")
+            # macOS and Linux write an accent in different ways, and only macOS takes either.
+            forms = (file, normalize("NFC", file), normalize("NFD", file))
+            if not (path := next(filter(os.path.isfile, (folder / form for form in forms)), None)):
                 remedy = "give each image's path, relative to the manifest"
                 raise InputError(f"{stored.where(row)}: there is no file {file!r:.200}; {remedy}")
+            name = normalize("NFC", Path(os.path.relpath(path, folder)).as_posix())
             if rows.setdefault(name, row) != row:
                 raise InputError(f"{stored.where(row)}: {file} is listed twice; keep one row")
             files[row] = str(path)

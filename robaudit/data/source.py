@@ -19,7 +19,7 @@ from robaudit.data.features import Feature, Range
 from robaudit.data.inputs import Inputs
 from robaudit.data.layout import Layout
 from robaudit.data.samples import Samples
-from robaudit.data.stored import Rows, Stored
+from robaudit.data.stored import Rows, Stored, listing
 from robaudit.data.units import Normalized
 from robaudit.errors import InputError
 from robaudit.fields import Section, SpecPath
@@ -71,6 +71,10 @@ class Source(Section):
         rows, notes = self._choose(stored, seed), list(stored.notes)
         if len(rows) < (self.first or self.draw or 0):
             notes.append(f"{stored.name} has only {stored.count:,} samples; all are audited.")
+        if stored.feature_names:
+            notes.append(
+                f"The model gets these features, in order: {listing(stored.feature_names)}."
+            )
         inputs = Inputs(self, stored, rows, facts)
 
         # The scan is the long part, so the model and the labels are tried before it.

@@ -94,13 +94,14 @@ class Units:
         return self._levels(block).round().astype(np.uint8)
 
     def tensor(self, block: NDArray[Any]) -> Tensor:
-        low, high, whole = self._domain.low, self._domain.high, self._domain.whole
         if is_eight_bit(block):
+            low, high = float(self._low), float(self._high)
             x = torch.from_numpy(block.astype(np.float32, order="C"))
-            x.div_(255 / (float(high) - float(low))).add_(low)
-        else:
-            x = torch.from_numpy(np.array(self._raw(block), order="C"))
-        return (x if whole is None else torch.where(whole, x.round(), x)).clamp_(low, high)
+            return x.div_(255 / (high - low)).add_(low).clamp_(low, high)
+        values = np.array(self._raw(block), order="C")
+        if self._domain.whole is not None:
+            values = np.where(self._domain.whole.numpy(), values.round(), values)
+        return torch.from_numpy(values.clip(self._low, self._high, out=values))
 
     def _raw(self, block: NDArray[Any]) -> NDArray[np.float32]:
         with np.errstate(over="ignore"):  # what overflows is refused as infinite

@@ -39,7 +39,7 @@ def test_a_few_folders_against_an_imagenet_head(tmp_path):
     ("labels", "keys", "expected"),
     [
         (["dog", "ant", "Zebra"], {}, [2, 1, 0]),  # as ImageFolder sorts them
-        (["dog", "DOG", "ant", "Cat"], {}, [2, 2, 0, 1]),
+        (["DOG", "dog", "dog", "ant", "Cat"], {}, [2, 2, 2, 1, 0]),
         (["a", "A", "b"], {}, [1, 0, 2]),
         (["a", "A"], {"classes": ["a", "b", "A"]}, [0, 2]),
         (["Cafe\u0301", "TEA"], {"classes": ["tea", "milk", "café"]}, [2, 0]),

@@ -100,7 +100,7 @@ def test_the_digest_does_not_depend_on_where_files_lie(tmp_path):
     [
         'file,label,target,credit\nb/1.png,2,0,"A, B"\né/0.png,0,1,"two\nlines"\n',
         "\ufeffMy photos\r\n\r\nLabel; File ;Target\r\n2.0;b\\1.png;0\r\n;;\r\n0;./é/0.png ;1\r\n",
-        "file_name\tclass\ttarget\nb/1.png\t2\t0\né/0.png\t0\t1",
+        "file_name\tclass\ttarget\nb/1.png\t2\t0\ne\u0301/0.png\t0\t1",
     ],
 )
 def test_manifests(tmp_path, text):

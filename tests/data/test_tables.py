@@ -1,7 +1,11 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from data_opening import DATA, open_data, read_all
 
+from robaudit import run_spec
 from robaudit.errors import InputError
 
 CLEAN = "age,débit,rooms,label\n31,-0.5,3,yes\n45,1.25,4,no\n"
@@ -96,3 +100,17 @@ def test_a_bad_table_names_the_cause(table, text, keys, message):
 def test_an_endless_line_is_refused(table):
     with pytest.raises(InputError, match="over 16 MiB"):
         table("x" * 2**24)
+
+
+def test_constraints_hold_in_every_counterexample_of_the_example(tmp_path):
+    root = Path(__file__).parents[2]
+    clean = np.loadtxt(root / "sample_models/wine.csv", np.float32, delimiter=",", skiprows=1)
+    run_spec(root / "configs/tabular.yaml", out=tmp_path)
+    files = list(tmp_path.glob("*/counterexamples/*.npy"))
+    assert len(files) > 30
+    for file in files:
+        found, original = np.load(file), clean[int(file.stem), :-1]
+        assert (found[[0, 9]] == original[[0, 9]]).all()  # alcohol and colour
+        assert (found[[4, 12]] % 1 == 0).all()  # magnesium and proline
+        assert 0 <= found[7] <= 1 and found.min() >= 0
+        assert 0 < np.linalg.norm(found - original) <= 1 + 1e-5

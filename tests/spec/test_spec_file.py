@@ -119,6 +119,7 @@ def test_an_alias_takes_the_type_of_where_it_is_used(read):
         (edit("net.pt", "*.pt"), "line 3: .*quote it"),
         (edit("net.pt", "*best"), "line 3: .*quote it"),
         (edit("  path", "\tpath"), "line 5: .*spaces, not tabs"),
+        (edit("norm: ", "norm:\N{NO-BREAK SPACE}"), "no-break spaces"),
         (edit("[0.25]}", "[0.25}"), "line 7: .*brackets"),
         (edit("norm: linf", "norm:linf"), "line (9|10): .*space after each colon"),
         (edit("8/255", "0,03"), "line 10: threat.epsilon: write a number"),
