@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 from robaudit import models
 from robaudit.data import InMemory
 from robaudit.document import Document
+from robaudit.errors import InputError
 from robaudit.fields import Section
 from robaudit.run import Result, Watcher, execute
 from robaudit.spec import Spec
@@ -26,7 +27,7 @@ Keys = Mapping[str, Any]
 def run_spec(spec: str | Path | Keys, *, out: str | Path | None = None) -> Result:
     """What `robaudit run` does. A mapping's paths are relative to the current folder.
 
-    Raises InputError where the command would print one. A missed gate raises nothing.
+    Raises InputError if nothing can be audited. A missed gate is a verdict, and raises nothing.
     """
     if isinstance(spec, Mapping):
         return _run(lambda: spec_from_mapping(spec, Path()), out, "spec", "run_spec(...)")
@@ -77,7 +78,10 @@ def _run(
 ) -> Result:
     with _undisturbed():
         folder = Path(out or Path("runs", name))
-        return execute(read, folder, command=f"robaudit.{call}", spec_path=path, watcher=_Log())
+        result = execute(read, folder, command=f"robaudit.{call}", spec_path=path, watcher=_Log())
+    if all(audit.error for audit in result.run.audits):
+        raise InputError(result.run.audits[0].error)
+    return result
 
 
 @contextmanager
@@ -85,8 +89,11 @@ def _undisturbed() -> Iterator[None]:
     """The caller's modes do not reach the audit, nor the audit's random draws the caller."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    dtype, on_cpu = torch.get_default_dtype(), torch.get_default_device().type == "cpu"
     try:
+        torch.set_default_dtype(torch.float32)
         with (
+            nullcontext() if on_cpu else torch.device("cpu"),  # it slows every call a little
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
@@ -95,5 +102,6 @@ def _undisturbed() -> Iterator[None]:
         ):
             yield
     finally:
+        torch.set_default_dtype(dtype)
         random.setstate(python_state)
         np.random.set_state(numpy_state)

@@ -21,6 +21,7 @@ GALLERY_SIZE = 12
 
 class _Stored(Struct):
     id: str
+    outcome: str
     counterexample: str | None = None
 
 
@@ -31,11 +32,16 @@ class AuditFolder:
         self.path, self.samples = path, samples
         self.info: AuditInfo = store.read_info(path)
         self.done = self.saved = 0
+        self.unsaved = 0  # counterexamples that earlier commands did not keep
         self._gallery: list[int] = []
         self.count_time_from(perf_counter())
+        files = {f"{store.COUNTEREXAMPLES}/{file.name}" for file in self._counterexamples()}
         for record in store.read_records(path, _Stored):
             if self.finished or record.id != samples.ids[self.done]:
                 raise InputError(f"{path} holds records of other samples")
+            if record.counterexample and record.counterexample not in files:
+                raise InputError(f"{path} has lost counterexamples")
+            self.unsaved += record.outcome == "broken" and not record.counterexample
             self._count(record.counterexample)
         if (path / store.RECORDS).exists() and not self.finished:
             raise InputError(f"{path} has lost records")
@@ -43,6 +49,9 @@ class AuditFolder:
     @property
     def finished(self) -> bool:
         return self.done == len(self.samples)
+
+    def _counterexamples(self) -> list[Path]:
+        return list((self.path / store.COUNTEREXAMPLES).glob("*"))
 
     def _count(self, counterexample: str | None) -> None:
         if counterexample:
@@ -53,7 +62,7 @@ class AuditFolder:
 
     def discard_uncommitted(self) -> None:
         """Remove the counterexamples of a shard that was cut off before its commit."""
-        if files := list((self.path / store.COUNTEREXAMPLES).glob("*")):
+        if files := self._counterexamples():
             waiting = {sample_stem(id) for id in self.samples.ids[self.done :]}
             for file in files:
                 if file.stem in waiting:

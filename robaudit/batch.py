@@ -92,6 +92,11 @@ class Batch:
         stored = [replay.first_trusted(self.folder.answers(entry, question)) for entry in entries]
         self._require_room(samples, stored)
         self.watcher.begin(title, min(f.done if f else 0 for f in stored), len(samples))
+        if any(folder and folder.unsaved and folder.saved < self.save for folder in stored):
+            self.watcher.note(
+                "These were audited with a lower runtime.save; for the counterexamples that it "
+                "left out, audit into another --out"
+            )
         setup = {"setup": subject.setup_cost()}
         examination = replay.examination
         if examination is None:
@@ -103,7 +108,7 @@ class Batch:
             if folder is None:
                 info = self._info(entry, subject, examination)
                 files = {store.INFO: info, store.EXAMINATION: examination}
-                folder = AuditFolder(self.folder.create(files), samples)
+                folder = AuditFolder(self.folder.create(entry, question, files), samples)
             folder.path = self.folder.claim(entry, question, folder.path)
             folder.info.name = entry.name
             folder.info.checkpoint = str(checkpoint) if checkpoint else None

@@ -50,14 +50,14 @@ class Display(Watcher):
             progress.MofNCompleteColumn(),
             progress.TimeElapsedColumn(),
             progress.TimeRemainingColumn(),
-            progress.TextColumn("left"),
+            progress.TextColumn("{task.fields[unit]}"),
             console=self._console,
             transient=True,
             refresh_per_second=4,
             speed_estimate_period=600,
             disable=not self._console.is_interactive,
         )
-        self._bar.add_task("Loading", total=None)
+        self._bar.add_task("Loading", total=None, unit="")
         (self._task,) = self._bar.tasks
         self._last_line = monotonic()
 
@@ -73,7 +73,8 @@ class Display(Watcher):
         _print(self._console, text, style="dim")
 
     def begin(self, title: str, done: int, total: int) -> None:
-        self._bar.reset(self._task.id, description=printable(title), completed=done, total=total)
+        title = printable(title)
+        self._bar.reset(self._task.id, description=title, completed=done, total=total, unit="left")
         self._bar.advance(self._task.id, 0)  # the first point from which speed is estimated
         if done:
             self.note(f"{title}: {done:,} of {total:,} samples are done already")
@@ -85,8 +86,9 @@ class Display(Watcher):
         self._bar.advance(task.id, samples)
         if self._bar.disable and monotonic() - self._last_line > _PLAIN_INTERVAL:
             self._last_line = monotonic()
-            left = timedelta(seconds=task.time_remaining or 0)
-            self.note(f"{task.description}: {task.percentage:.0f}%, about {left} left")
+            seconds = task.time_remaining
+            left = f", about {timedelta(seconds=seconds)} left" if seconds else ""
+            self.note(f"{task.description}: {task.percentage:.0f}%{left}")
 
 
 def show_checkup(checkup: "Checkup") -> None:

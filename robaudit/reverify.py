@@ -34,13 +34,13 @@ def reverify(run: StoredRun, spec_path: Path | None) -> Iterator[Verification]:
     if not infos:
         raise InputError(f"{run.path} holds no results to verify; run the audit first")
     spec = _stored_spec(run, infos[0], spec_path)
-    loader, moved = Loader(spec), named_checkpoints(spec) if spec_path else {}
+    loader, named = Loader(spec), named_checkpoints(spec)
     loaded: dict[Path | None, Subject] = {}
     for audit in run.audits:
         if not audit.info:
             yield Verification(audit, problems=[f"it never ran: {audit.error or 'interrupted'}"])
             continue
-        path = moved.get(audit.name, Path(audit.info.checkpoint) if audit.info.checkpoint else None)
+        path = named.get(audit.name, Path(audit.info.checkpoint) if audit.info.checkpoint else None)
         if path not in loaded:
             loaded = {path: loader.load(path)}
         yield _verify(audit, audit.info, loaded[path])

@@ -83,11 +83,15 @@ class RunFolder:
         found = [path for path, key in self._answers.items() if key == (question, entry.epsilon)]
         return sorted(found, key=lambda path: path != self.path / entry.folder)
 
-    def create(self, files: dict[str, Struct]) -> Path:
-        """A new audit folder, out of sight until `claim` puts it in place."""
-        path = self.path / store.PARTIAL
-        shutil.rmtree(path, ignore_errors=True)
-        path.mkdir()
+    def create(self, entry: Entry, question: str, files: dict[str, Struct]) -> Path:
+        """A folder for `claim` to put in place: a start that came to nothing, or a new one."""
+        for path in self.answers(entry, question):
+            if not (path / store.RECORDS).exists() and not store.shard_files(path):
+                break
+        else:
+            path = self.path / store.PARTIAL
+            shutil.rmtree(path, ignore_errors=True)
+            path.mkdir()
         for name, content in files.items():
             store.write_json(path / name, content)
         return path

@@ -95,7 +95,8 @@ def _launcher(spec: Spec) -> Callable[[int], Worker]:
     if not (nodes := [node for node in nodes if kind in node]):
         raise InputError(f"the Ray cluster has no {kind}; add a node, or change runtime.device")
     per_node = -(-workers // len(nodes))
-    cpus = min(node.get("CPU", 0) for node in nodes) / per_node
+    free = ray.available_resources().get("CPU", 0)  # the caller may be holding some
+    cpus = min(free / workers, *(node.get("CPU", 0) / per_node for node in nodes))
     gpus = 1 / -(-per_node // min(node["GPU"] for node in nodes)) if wants_gpu else 0
     bench: Any = ray.remote(Bench)
     actor = bench.options(num_cpus=_rounded_down(cpus), num_gpus=_rounded_down(gpus))

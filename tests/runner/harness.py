@@ -176,9 +176,8 @@ def wait_for(condition):
 
 
 def _command(folder, words, logs, shard_size, mishap):
-    from robaudit.audit import Auditor
-
     from robaudit import cli
+    from robaudit.audit import Auditor
 
     os.chdir(folder)
     os.environ.update(COMMAND_PID=str(os.getpid()), COLUMNS="200", OMP_NUM_THREADS="1")

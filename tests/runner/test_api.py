@@ -63,6 +63,17 @@ def test_the_callers_mode_changes_nothing(mode, expected, tmp_path):
     assert outcomes(result) == expected and not result.summary.audits[0].findings
 
 
+def test_the_callers_defaults_change_nothing(expected, tmp_path):
+    net, data = Net(), labelled()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            assert outcomes(robaudit.audit_model(net, data, out=tmp_path, **ASKED)) == expected
+            assert (torch.ones(1).dtype, torch.ones(1).device.type) == (torch.float64, "meta")
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_model_and_the_random_state_are_left_as_found(tmp_path, fails):
     net = nn.Sequential(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 3))
@@ -102,5 +113,7 @@ def test_a_missed_gate_is_a_verdict_and_a_mistake_is_an_error(tmp_path):
     assert (summary.verdict, summary.audits[0].samples) == ("fail", SAMPLES // 2)
     with pytest.raises(robaudit.InputError, match="drwa"):
         robaudit.audit_model(Net(), labelled(), out=tmp_path, data_options={"drwa": 1}, **ASKED)
+    with pytest.raises(robaudit.InputError, match="running the model"):
+        robaudit.audit_model(nn.Linear(2, 3), labelled(), out=tmp_path, **ASKED)
     with pytest.raises(robaudit.InputError, match="gaet"):
         robaudit.audit_model(Net(), labelled(), out=tmp_path, gaet=gate, **ASKED)

@@ -93,6 +93,7 @@ def test_results_that_may_not_fit_are_refused_before_any_attack(project):
     done = project.run(expect=2)
     assert "runtime.save" in done.err and "(examined)" not in done.err
     project.run("runtime.save=2")
+    assert "lower runtime.save" in project.run().err
     assert "2 counterexamples confirmed" in project.command("verify", project.out).out
 
 

@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from runner.harness import wait_for
+from runner.harness import SAMPLES, wait_for
 
 ASKED = ("--weights", "all", "threat.epsilon=[0.02, 0.08]", "runtime.save=9")
 
@@ -62,3 +62,14 @@ def test_a_private_ray_stays_on_loopback_and_stops_with_the_command(project):
         ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts
     )
     wait_for(lambda: not any(is_running(process.pid) for process in family))
+
+
+def test_a_worker_that_finds_other_weights_is_refused(project):
+    (project.path / "hold").touch()
+    command = project.start("run", "spec.yaml", "--set", "runtime.workers=2")
+    wait_for((project.path / "held").exists)
+    project.save_weights("net.safetensors", 1)
+    (project.path / "hold").unlink()
+    done = command.wait()
+    assert done.code == 2 and "other weights" in done.out
+    assert project.summary()["audits"][0]["missing"] == SAMPLES

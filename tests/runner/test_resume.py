@@ -23,7 +23,7 @@ def test_twenty_kills_lose_double_and_change_nothing(project):
     chance, kills, seed = random.Random(0), 0, 0
     while kills < 20:
         delay = chance.choice([0, chance.uniform(0, 0.01)])
-        mishap = Mishap(chance.randrange(6, 70), signal.SIGKILL, delay)
+        mishap = Mishap(chance.randrange(6, 120), signal.SIGKILL, delay)
         done = project.run(CURVE, "--seed", seed, mishap=mishap, expect=None)
         if done.code:
             assert done.code in (-signal.SIGKILL, -signal.SIGALRM), done.err
@@ -76,6 +76,15 @@ def test_no_stale_summary_outlives_a_kill(project):
     assert not list(project.out.glob("summary.*")) and not (project.out / "junit.xml").exists()
 
 
+def test_a_start_that_came_to_nothing_is_not_kept(project):
+    step = 12
+    while not (project.out / "net").exists():
+        project.run(mishap=Mishap(step := step + 2, signal.SIGKILL), expect=-signal.SIGKILL)
+    assert not (project.out / "net/shards").exists()
+    project.run()
+    assert not (project.out / "earlier").exists()
+
+
 def test_a_second_command_is_kept_out(project):
     (project.path / "hold").touch()
     first = project.start("run", "spec.yaml")
@@ -104,6 +113,7 @@ CHANGES = {
     "imported module": change_an_imported_module,
     "file that the model reads": lambda project: (project.path / "scale.txt").write_text("2"),
     "lost records": lambda project: (project.out / "net/samples.jsonl").write_text(""),
+    "lost counterexample": lambda project: min(project.out.glob("net/*/*.npy")).unlink(),
     "damaged records": lambda project: (project.out / "net/samples.jsonl").write_text("{\n"),
 }
 
