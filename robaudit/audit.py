@@ -80,7 +80,7 @@ class Auditor:
         space = Space(
             inputs.shape[1:], replace(self.samples.domain, whole=None), Float(), self.device
         )
-        rig.batches.size = max(rig.batches.size, 2 * sizes.witnesses)
+        rig.batches.size = max(rig.batches.size, sizes.witnesses)
         examiner = Examiner(
             rig,
             Region(space, threat.norm, threat.epsilons[-1], witnesses),

@@ -33,7 +33,6 @@ class Cascade:
         effort = sum(round.effort for round in self.rounds)
         for number, round in enumerate(self.rounds):
             with meter.stage(round.stage):
-                before = ledger.margin
                 samples, ways = self._jobs(round, ledger)
                 waves = list(_waves(samples, _BATCHES_IN_A_WAVE * self.oracles.fast.batches.size))
                 for wave in waves:
@@ -43,8 +42,7 @@ class Cascade:
                     advance(round.effort / effort / len(waves))
                 if not waves:
                     advance(round.effort / effort)
-                if number:
-                    ledger.falling[samples] = (before - ledger.margin)[samples]
+                ledger.close_round(samples, ways, first=not number)
 
     def _search(self, number: int, samples: Tensor, ways: Tensor | None, ledger: Ledger) -> None:
         names = [ledger.names[sample] for sample in samples.tolist()]
@@ -56,7 +54,7 @@ class Cascade:
 
     def _jobs(self, round: Round, ledger: Ledger) -> tuple[Tensor, Tensor | None]:
         if round is not EXACT or self.weights is None:
-            return ledger.jobs(round.within, round.ways)
+            return ledger.jobs(round)
         # Every class that the closed form cannot rule out, however low it ranks.
         region, labels = ledger.region, ledger.subjects.goal.case.labels
         known, place = labels.unique(return_inverse=True)

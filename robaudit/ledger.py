@@ -7,6 +7,7 @@ from math import inf
 import torch
 from torch import Tensor
 
+from robaudit.attacks.base import Round
 from robaudit.goal import Goal
 from robaudit.gradients.oracle import Reading
 from robaudit.predicates import CLOSED
@@ -19,6 +20,8 @@ from robaudit.verify import Judge
 _THIN = 1e-4
 # A sample's reach is judged by this many of its nearest ways; far ones may swing wildly.
 _NEAREST = 10
+# Two rounds agree on a way if their gaps differ by less than this share of what is left.
+_ALIKE = 0.25
 
 
 @dataclass
@@ -68,11 +71,13 @@ class Ledger:
         self.results = [results[row] for row in subjects.index.tolist()]
         self.clean_gaps = subjects.goal.gaps(subjects.clean.scores)
         self.lowest = self.clean_gaps.clone()  # each way's, over every point seen
+        self.found = torch.full_like(self.lowest, inf)  # the same, for the round under way
+        self.agreed = torch.zeros_like(self.lowest)  # rounds in a row that ended much alike
         self.closest = torch.zeros_like(region.origin) if closest is None else closest
         self.rank = torch.full_like(subjects.loss, inf)  # of the closest point, by the search
         self.unjudged: dict[int, str] = {}  # the stage behind each closest point not yet judged
         self.open = torch.ones_like(subjects.index, dtype=torch.bool)
-        self.falling = torch.zeros_like(self.rank)  # how far the margin fell in its last round
+        self.promise = torch.zeros_like(self.rank)  # how much more its last round suggests
         self.saw_non_finite = ~self.open
         self.least_gradient = subjects.clean.size.clone()  # NaN once any was not finite
         self.most_gradient = subjects.clean.size.nan_to_num(0, 0, 0)
@@ -88,21 +93,44 @@ class Ledger:
         gaps, nearest = self.clean_gaps.topk(ways, dim=1, largest=False)
         return (gaps - self.lowest.gather(1, nearest)).amax(dim=1)
 
-    def jobs(self, within: float, ways: int) -> tuple[Tensor, Tensor | None]:
+    def jobs(self, round: Round) -> tuple[Tensor, Tensor | None]:
         """The open samples, and their ways, whose gap is at most `within` times their reach."""
-        reach = self.reach
+        reach, ways = self.reach, round.ways
         # Where nothing has moved there is no evidence of distance, so nothing is pruned.
-        bar = torch.where(reach > 0, within * reach, inf).maximum(self.falling)
+        bar = torch.where(reach > 0, round.within * reach + self.promise, inf)
         gaps, nearest = self.lowest.topk(min(max(ways, 1), self.lowest.shape[1]), largest=False)
-        chosen = (gaps <= bar[:, None]) & (gaps < CLOSED / 2) & self.open[:, None]
+        chosen = (
+            ((gaps[:, :1] if round.survey else gaps) <= bar[:, None])
+            & (gaps < CLOSED / 2)
+            & self.open[:, None]
+        )
+        if ways:
+            chosen &= self.agreed.gather(1, nearest) < round.enough
         samples, places = chosen.nonzero(as_tuple=True)
         return samples, nearest[samples, places] if ways else None
+
+    def close_round(self, samples: Tensor, ways: Tensor | None, first: bool) -> None:
+        """Weighs what a round found against what was known before it."""
+        known, margin, reach = self.lowest, self.margin, self.reach
+        self.lowest, found = known.minimum(self.found), self.found
+        self.found = torch.full_like(found, inf)
+        if first:
+            return
+        # A search that is still gaining is not yet evidence.
+        promise = margin - self.margin
+        if ways is None:  # on leaving flat ground, gains grow for a while
+            growth = (self.reach / reach).nan_to_num(1, 1)
+            promise = promise.maximum(1.5 * growth * (self.reach - reach))
+        else:
+            alike = ((found - known).abs() < _ALIKE * self.lowest)[samples, ways]
+            self.agreed[samples, ways] = (self.agreed[samples, ways] + 1) * alike
+        self.promise[samples] = promise[samples]
 
     def observe(self, samples: Tensor, reading: Reading, gaps: Tensor) -> None:
         finite = reading.outputs.isfinite().all(dim=1)
         self.saw_non_finite.index_put_((samples,), ~finite, accumulate=True)
         gaps = gaps.masked_fill(~finite[:, None], inf)
-        self.lowest.scatter_reduce_(0, samples[:, None].expand_as(gaps), gaps, "amin")
+        self.found.scatter_reduce_(0, samples[:, None].expand_as(gaps), gaps, "amin")
         if reading.size is not None:
             size = reading.size.masked_fill(reading.size == inf, torch.nan)
             self.least_gradient.scatter_reduce_(0, samples, size, "amin")

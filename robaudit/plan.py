@@ -19,6 +19,7 @@ class Plan(Struct, kw_only=True):
     widths: list[list[float]] = []  # for each epsilon, how far it moves each activation layer
     copy: Literal["original", "float32", "bfloat16"] = "original"
     affine: bool = False
+    rugged: bool = False  # descents keep gaining long after their first step
     wary: bool = False  # prune late, and search without gradients too
     blind: bool = False  # the predicate does not say how far a success is, so prune nothing
     stride: float = 0.0  # of the finite difference that checks a sample's gradient; 0: no check

@@ -96,7 +96,7 @@ class Region(Rows):
         """The input that the model would get for a feasible displacement."""
         if self.space.gridded:
             return self.space.received(self._fit_grid(delta))
-        return (self.origin + delta).clamp_(self.space.low, self.space.high)
+        return self._moved(delta)
 
     def candidate(self, delta: Tensor) -> Tensor:
         """The input to hand to the judge for a feasible displacement."""
@@ -111,6 +111,9 @@ class Region(Rows):
             outward *= ~self.space.whole
         return torch.nextafter(point, torch.lerp(point, self.origin, outward))
 
+    def _moved(self, delta: Tensor) -> Tensor:
+        return (self.origin + delta).clamp_(self.space.low, self.space.high)
+
     def _fit_grid(self, delta: Tensor) -> Tensor:
         """The longest multiple of `delta` that is within the ball once it is received.
 
@@ -118,10 +121,10 @@ class Region(Rows):
         plain rounding would waste goes to the one-level moves that gain most.
         """
         if self.norm.is_box and not self.space.encoding.lossy:
-            return self.origin + delta
+            return self._moved(delta)
 
         def scaled(share: Tensor) -> Tensor:
-            return (delta * (share / (1 - share))).clamp_(*self.room).add_(self.origin)
+            return self._moved((delta * (share / (1 - share))).clamp_(*self.room))
 
         def fits(share: Tensor) -> Tensor:
             moved = self.space.received(scaled(share)) - self.origin

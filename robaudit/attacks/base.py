@@ -49,6 +49,8 @@ class Round:
     attack: Attack
     within: float = inf  # the greatest margin left, over the margin removed, that is worth a job
     ways: int = 0  # up to this many jobs a sample, each with its own way; 0: one, for the nearest
+    survey: bool = False  # a sample with one way in reach gets jobs for the far ones too
+    enough: float = inf  # skip a way on which this many rounds in a row have ended alike
 
     @property
     def effort(self) -> float:

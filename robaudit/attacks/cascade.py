@@ -4,27 +4,47 @@
 """
 
 from dataclasses import replace
+from math import inf
 
 from robaudit.attacks.base import Round, Stage
 from robaudit.attacks.descent import Descent, Vertex
 from robaudit.attacks.square import RandomWindows
 
-NARROW, WIDE, FINE = (0.4, 0.02), (2.0, 0.05), (0.1, 0.005)
-
 STANDARD = (
-    Round("pgd", Descent(3, "closest", soft=(0.5, 0.1), blurs=(0.15, 0.1), scaled=True)),
-    Round("pgd", Descent(3, "random", soft=(3.0, 0.5), blurs=(0.1, 0.05)), within=2.0),
-    Round("classes", Descent(3, soft=(0.5, 0.1), scaled=True), within=0.6, ways=9),
-    Round("classes", Descent(8, size=1, soft=WIDE), within=0.25, ways=5),
-    Round("refine", Descent(15, "random", soft=NARROW, scaled=True), within=0.1, ways=3),
-    Round("refine", Descent(25, "random", size=1, soft=NARROW), within=0.05, ways=3),
-    Round("refine", Descent(25, "closest", size=0.5, soft=FINE), within=0.03, ways=1),
-    Round("refine", Descent(60, "random", size=1, soft=NARROW), within=0.02, ways=2),
-    Round("refine", Descent(40, "closest", 0.2, scaled=True, momentum=0.5), within=0.01, ways=1),
+    # Every sample, against all of its classes at once.
+    Round("pgd", Descent(1, "closest", soft=(0.5, 0.5), blurs=(0.15, 0.15))),
+    Round("pgd", Descent(2, "closest", 1.5, (0.5, 0.15), (0.12, 0.08), scaled=True)),
+    Round("pgd", Descent(5, "closest", 2, (0.7, 0.08), (0.1, 0.02)), within=0.5),
+    # One class at a time, since the nearest is not always the easiest.
+    Round("classes", Descent(1, "clean", soft=(0.4, 0.4)), within=0.6, ways=9, survey=True),
+    Round("classes", Descent(4, "random", 2, (0.5, 0.08)), within=0.35, ways=5),
+    # Near misses, by turns from their best point and afresh.
+    Round("refine", Descent(10, "closest", 1, (0.15, 0.02)), within=0.18, ways=2, enough=3),
+    Round("refine", Descent(15, "random", 1.5, (0.4, 0.02)), within=0.12, ways=3, enough=3),
+    Round("refine", Descent(15, "closest", 2, (0.2, 0.01)), within=0.08, ways=1, enough=3),
+    Round("refine", Descent(25, "random", 1.5, (0.25, 0.02)), within=0.05, ways=2, enough=3),
+    Round("refine", Descent(20, "closest", 1, (0.05, 0.01)), within=0.04, ways=1, enough=3),
+    Round("refine", Descent(30, "random", 1.5, (0.15, 0.01)), within=0.025, ways=2, enough=3),
+    Round(
+        "refine",
+        Descent(25, "closest", 1, (0.05, 0.005), scaled=True),
+        within=0.02,
+        ways=1,
+        enough=3,
+    ),
+    Round("refine", Descent(50, "random", 1, (0.2, 0.01)), within=0.012, ways=1),
+    Round("refine", Descent(40, "closest", 0.3, scaled=True, momentum=0.5), within=0.01, ways=1),
 )
 
 # For an affine model, whose reach is known for every class before any job runs.
 EXACT = Round("classes", Vertex(1), within=0, ways=2**31)
+
+# On rugged ground, where short descents say little of what longer ones would find.
+LONG_WALKS = (
+    Round("classes", Descent(5, "clean", 2, (0.7, 0.3)), within=4, ways=9, survey=True),
+    Round("classes", Descent(14, "clean", 2, (0.7, 0.1)), within=1.5, ways=3),
+    Round("classes", Descent(14, "closest", 1.5, (0.5, 0.05)), within=0.6, ways=1),
+)
 
 # After a sign that gradients may mislead.
 WITHOUT_GRADIENTS = (
@@ -44,7 +64,9 @@ FROM_OUTPUTS = (
 
 def patient(rounds: tuple[Round, ...], factor: float) -> tuple[Round, ...]:
     """The same rounds, for samples `factor` times as far and for that many times the ways."""
-    return tuple(replace(r, within=r.within * factor, ways=_more(r.ways, factor)) for r in rounds)
+    return tuple(
+        replace(r, within=r.within * factor, ways=_more(r.ways, factor), enough=inf) for r in rounds
+    )
 
 
 def _more(ways: int, factor: float) -> int:

@@ -16,7 +16,7 @@ from robaudit.diagnose import differences, outputs
 from robaudit.diagnose.differences import CLOSE, SOUND, STRIDES, Agreement
 from robaudit.goal import Goal
 from robaudit.gradients.oracle import Oracle
-from robaudit.gradients.soften import Calibration
+from robaudit.gradients.soften import Recorded, widths_between
 from robaudit.gradients.tape import Tape
 from robaudit.ledger import Ledger, Result, Subjects
 from robaudit.meter import Meter
@@ -129,22 +129,20 @@ class Examiner:
             return
         oracle = self.rig.oracles(self.region).exact
         self.reading = oracle.read(self.points, self.goal)
+        clean, scores = self._recorded(oracle, self.region.origin)
+        # Softening is out of place, which changes a model that counts on editing in place.
+        centred = (s - s.mean(dim=1, keepdim=True) for s in (self.clean_scores, scores))
+        harmless = self.plan.draws > 1 or not outputs.differ(*centred, 0.05)
         for epsilon in epsilons:
             region = replace(self.region, radius=epsilon)
-            pairs = torch.cat([region.origin, region.seen(region.best_step(self.reading.gradient))])
-            self.plan.widths.append(self._widths(oracle, pairs))
+            moved, _ = self._recorded(oracle, region.seen(region.best_step(self.reading.gradient)))
+            self.plan.widths.append(widths_between(clean, moved) if harmless else [])
 
-    def _widths(self, oracle: Oracle, pairs: Tensor) -> list[float]:
-        calibration = Calibration()
-        with torch.enable_grad():
-            batch = self.space.unflatten(pairs).requires_grad_()
-            softened = oracle.forward(batch, self.goal, calibration)[1].detach()[: len(self.clean)]
-        # Softening is out of place, which changes a model that counts on editing in place.
-        if self.plan.draws == 1 and outputs.differ(
-            *(s.log_softmax(1) for s in (self.clean_scores, softened)), 0.05
-        ):
-            return []
-        return calibration.measured
+    def _recorded(self, oracle: Oracle, points: Tensor) -> tuple[Recorded, Tensor]:
+        layers = Recorded()
+        with torch.enable_grad(), seeded_model(points.device):
+            batch = self.space.unflatten(points).detach().requires_grad_()
+            return layers, oracle.forward(batch, self.goal, layers)[1].detach()
 
     def choose_copy(self, precision: str, products: float) -> None:
         if precision == "original" or self.plan.gradient != "native" or self.plan.draws > 1:
@@ -199,7 +197,9 @@ class Examiner:
         if self.plan.gradient == "estimated" or not self.region.radius:
             return
         oracles = self._oracles()
-        descent = self._removed(Descent(2, soft=(1, 0.2)), oracles)
+        descent = self._removed(Descent(4, soft=(0.6, 0.15)), oracles)
+        growth = descent / self._removed(Descent(1, soft=(0.5, 0.5)), oracles)
+        self.plan.rugged = bool((growth > 2).sum() >= witnesses / 2)
         queries = self._removed(RandomWindows(_SENTINEL_QUERIES), oracles)
         if (queries > 1.2 * descent + 0.01).sum() >= max(2, witnesses / 4):
             self.plan.wary = True

@@ -5,6 +5,7 @@ slope is a sigmoid, as wide as the distance that a perturbation moves that layer
 """
 
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +50,7 @@ _KINKS: dict[Callable, Callable[..., Kinks]] = {
     **dict.fromkeys([F.leaky_relu, aten.leaky_relu.default], _leaky_relu),
     **dict.fromkeys([F.hardtanh, aten.hardtanh.default, aten.hardtanh_.default], _hardtanh),
 }
+_POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default)
 
 
 class _SoftSlope(torch.autograd.Function):
@@ -73,34 +75,89 @@ class _SoftSlope(torch.autograd.Function):
         return passed.lerp_(gradient, leak) if leak else passed, None, None
 
 
+class _SoftPool(torch.autograd.Function):
+    """Shares each window's gradient among the elements that are nearly its maximum."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, side: int, width: float) -> Tensor:
+        top = F.max_pool2d(x, side)
+        ctx.save_for_backward(x, top)
+        ctx.side, ctx.width = side, width
+        return top
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        (gradient,), (x, top) = gradients, ctx.saved_tensors
+
+        def spread(values: Tensor) -> Tensor:
+            return F.interpolate(values, scale_factor=ctx.side)
+
+        near = (x - spread(top)).div_(ctx.width).clamp_(min=-_FARTHEST).exp_()
+        total = F.avg_pool2d(near, ctx.side, divisor_override=1)
+        return near.mul_(spread(gradient / total)), None, None
+
+
+def _tile_side(
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *_: Any,
+    **__: Any,
+) -> int:
+    """The side of a max-pool's windows if they tile its input, or else 0."""
+    side = kernel_size if isinstance(kernel_size, int) else kernel_size[0]
+
+    def all_are(value: Any, wanted: int) -> bool:
+        return set(value if isinstance(value, Sequence) else [value]) == {wanted}
+
+    plain = all_are(padding, 0) and all_are(dilation, 1) and all_are(stride or side, side)
+    fits = x.dim() == 4 and x.shape[2] % side == x.shape[3] % side == 0
+    return side if plain and fits and all_are(kernel_size, side) else 0
+
+
 class Softened(TorchFunctionMode):
-    """Softens the kinked layers that run under it, in order, by `widths`."""
+    """Softens the layers that run under it, in order, by `widths`."""
 
     def __init__(self, widths: Sequence[float]) -> None:
         super().__init__()
-        self.widths = iter(widths)
+        self.widths = cycle(widths)  # a model of fixed batch size runs its layers many times
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        if func in _KINKS and args and args[0].requires_grad:
-            return self.activate(args[0], _KINKS[func](*args[1:], **kwargs or {}))
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if args and func in _KINKS and args[0].requires_grad:
+            return _SoftSlope.apply(args[0], _KINKS[func](*args[1:], **kwargs), self.width(args[0]))
+        if (
+            args
+            and func in _POOLS
+            and args[0].requires_grad
+            and (side := _tile_side(*args, **kwargs))
+        ):
+            return _SoftPool.apply(args[0], side, self.width(args[0]))
+        return func(*args, **kwargs)
 
-    def activate(self, x: Tensor, kinks: Kinks) -> Tensor:
-        return _SoftSlope.apply(x, kinks, max(next(self.widths, 0.0), 1e-20))
+    def width(self, x: Tensor) -> float:
+        return max(next(self.widths), 1e-20)
 
 
-class Calibration(Softened):
-    """Measures the widths, on a batch whose second half is its first half perturbed."""
+class Recorded(Softened):
+    """Keeps the input of each layer that would be softened."""
 
     def __init__(self) -> None:
-        super().__init__(())
-        self.measured: list[float] = []
+        super().__init__([0.0])
+        self.inputs: list[Tensor] = []
 
-    def activate(self, x: Tensor, kinks: Kinks) -> Tensor:
-        moved = (x[len(x) - len(x) // 2 :] - x[: len(x) // 2]).detach().float().square_()
-        # Each unit counts by how much it moves, since in a robust model most hardly do.
-        width = (moved.square().sum() / moved.sum()).sqrt().nan_to_num(0, 0, 0)
-        self.measured.append(float(width))
-        return super().activate(x, kinks)
+    def width(self, x: Tensor) -> float:
+        self.inputs.append(x.detach().float())
+        return super().width(x)
+
+
+def widths_between(before: Recorded, after: Recorded) -> list[float]:
+    """How far each layer moved. A unit counts by its own move, since most may hardly stir."""
+    if [x.shape for x in before.inputs] != [x.shape for x in after.inputs]:
+        return []  # the model's path depends on its input
+    moves = ((a - b).square_() for a, b in zip(after.inputs, before.inputs, strict=True))
+    return [float((m.square().sum() / m.sum()).sqrt().nan_to_num(0, 0, 0)) for m in moves]
