@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle, repeat
 from math import inf
 
 import torch
@@ -45,10 +46,9 @@ class Cascade:
                 ledger.close_round(samples, ways, first=not number)
 
     def _search(self, number: int, samples: Tensor, ways: Tensor | None, ledger: Ledger) -> None:
-        names = [ledger.names[sample] for sample in samples.tolist()]
-        if ways is not None:
-            names = [f"{name}/{way}" for name, way in zip(names, ways.tolist(), strict=True)]
         round = self.rounds[number]
+        jobs = zip(samples.tolist(), repeat(None) if ways is None else ways.tolist(), cycle(range(round.restarts)))
+        names = [f"{ledger.names[sample]}/{way}/{restart}" for sample, way, restart in jobs]
         chance = Chance(self.seed, names, f"{round.stage}/{number}")
         search(round, samples, ways, ledger, self.oracles, chance)
 

@@ -106,7 +106,7 @@ class Ledger:
         )
         if ways:
             chosen &= self.agreed.gather(1, nearest) < round.enough
-        samples, places = chosen.nonzero(as_tuple=True)
+        samples, places = chosen.nonzero().repeat_interleave(round.restarts, dim=0).unbind(1)
         return samples, nearest[samples, places] if ways else None
 
     def close_round(self, samples: Tensor, ways: Tensor | None, first: bool) -> None:

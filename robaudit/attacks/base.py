@@ -49,6 +49,7 @@ class Round:
     attack: Attack
     within: float = inf  # the greatest margin left, over the margin removed, that is worth a job
     ways: int = 0  # up to this many jobs a sample, each with its own way; 0: one, for the nearest
+    restarts: int = 1  # jobs for each way, side by side
     survey: bool = False  # a sample with one way in reach gets jobs for the far ones too
     enough: float = inf  # skip a way on which this many rounds in a row have ended alike
 
@@ -56,7 +57,7 @@ class Round:
     def effort(self) -> float:
         """A guess at the steps that it spends on the average sample."""
         return (
-            (self.attack.steps + 1) * min(1, self.within) * max(1, self.ways) ** min(1, self.within)
+            (self.attack.steps + 1) * self.restarts * min(1, self.within) * max(1, self.ways) ** min(1, self.within)
         )
 
 
