@@ -17,7 +17,7 @@ from robaudit.data import InMemory
 from robaudit.document import Document
 from robaudit.errors import InputError
 from robaudit.fields import Section
-from robaudit.run import Result, Watcher, execute
+from robaudit.runner.run import Result, Watcher, execute
 from robaudit.spec import Spec
 from robaudit.spec_file import read_spec, spec_from_mapping
 

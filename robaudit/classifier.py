@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from robaudit.records import Passes
+from robaudit.results.records import Passes
 from robaudit.steps import OutputStep, Rounding, Step
 from robaudit.steps.base import Range
 from robaudit.steps.outputs import Output, scores

@@ -84,7 +84,7 @@ def _read(
     weights: Path | None = None,
     settings: list[str] | None = None,
 ) -> "Spec":
-    from robaudit.tuning import tune_process
+    from robaudit.runner.tuning import tune_process
 
     tune_process()
     from robaudit.spec_file import read_spec
@@ -125,7 +125,7 @@ def run(
     """Audit a model. The same command again resumes it."""
     from robaudit.display import Display, show
     from robaudit.reports.terminal import closing
-    from robaudit.run import execute
+    from robaudit.runner.run import execute
 
     given = [("--out", out), ("--seed", seed), ("--weights", weights)]
     options = [*given, *(("--set", setting) for setting in settings or [])]
@@ -148,8 +148,8 @@ def check(
 ) -> int:
     """Check spec, model, data and gradients, with no attack."""
     loaded = _read(spec, seed, weights, settings)
-    from robaudit.check import check
     from robaudit.display import show, show_checkup
+    from robaudit.runner.check import check
 
     codes = set()
     for checkup in check(loaded, show):
@@ -188,13 +188,13 @@ def verify(
     ] = None,
 ) -> int:
     """Replay every stored counterexample against the model."""
-    from robaudit.store import open_run
-    from robaudit.tuning import tune_process
+    from robaudit.results.store import open_run
+    from robaudit.runner.tuning import tune_process
 
     stored = open_run(folder)
     tune_process()
     from robaudit.display import show_verification
-    from robaudit.reverify import reverify
+    from robaudit.runner.reverify import reverify
 
     failed = False
     for result in reverify(stored, spec):
@@ -211,7 +211,7 @@ def report(
     """Rebuild the reports from the stored records."""
     from robaudit.display import show
     from robaudit.reports.terminal import closing
-    from robaudit.run import rebuild_reports
+    from robaudit.runner.run import rebuild_reports
 
     result = rebuild_reports(folder, spec)
     show(closing(result.summary, result.run))
@@ -224,10 +224,10 @@ def compare(
     new: Annotated[Path, Argument(help="The later run's folder.")],
 ) -> int:
     """Show two runs side by side, paired by sample."""
-    from robaudit.compare import compare
     from robaudit.display import show
     from robaudit.reports.terminal import comparison
-    from robaudit.store import open_run
+    from robaudit.results.compare import compare
+    from robaudit.results.store import open_run
 
     show(comparison(compare(open_run(old), open_run(new))))
     return 0

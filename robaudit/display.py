@@ -8,13 +8,13 @@ from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-from robaudit.binomial import fraction
 from robaudit.reports.phrases import printable, radius
-from robaudit.run import Watcher
+from robaudit.results.binomial import fraction
+from robaudit.runner.run import Watcher
 
 if TYPE_CHECKING:
-    from robaudit.check import Checkup
-    from robaudit.reverify import Verification
+    from robaudit.runner.check import Checkup
+    from robaudit.runner.reverify import Verification
 
 _PLAIN_INTERVAL = 15  # seconds between progress lines in a log
 _PROBLEMS_SHOWN = 20

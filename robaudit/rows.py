@@ -1,7 +1,7 @@
 """Dataclasses whose tensors hold one row for each sample or job."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -10,13 +10,14 @@ from torch import Tensor
 class Rows:
     def __getitem__(self, index: Tensor | slice) -> Self:
         """Those rows of every tensor, and of every `Rows`, that this holds."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: take(value, index) for name, value in values.items()})
+        return type(self)(
+            *(_take(getattr(self, name), index) for name in self.__dataclass_fields__)
+        )
 
 
-def take(value: object, index: Tensor | slice) -> object:
+def _take(value: Any, index: Tensor | slice) -> Any:
     if isinstance(value, Tensor):
         return value[index] if isinstance(index, slice) else value.index_select(0, index)
     if isinstance(value, dict):
-        return {key: take(item, index) for key, item in value.items()}
+        return {key: _take(item, index) for key, item in value.items()}
     return value[index] if isinstance(value, Rows) else value

@@ -8,10 +8,10 @@ from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 from robaudit.attacks import Attacks
 from robaudit.data import Data
 from robaudit.fields import Section
-from robaudit.gate import Gate
 from robaudit.models import Model
+from robaudit.results.gate import Gate
 from robaudit.steps import Postprocessing, Preprocessing
-from robaudit.threat import Threat
+from robaudit.threat.threat import Threat
 
 
 class Question(Section):

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from robaudit.batches import Batches
 from robaudit.classifier import Classifier
-from robaudit.goal import Goal
-from robaudit.predicates import confidence
-from robaudit.records import Answer, Checks, Counterexample, Draws
-from robaudit.region import Region, Space
+from robaudit.results.records import Answer, Checks, Counterexample, Draws
+from robaudit.threat.goal import Goal
+from robaudit.threat.predicates import confidence
+from robaudit.threat.region import Region, Space
 
 # A randomized model is heard this often. Were the predicate to hold only half the time, it would
 # hold on CONVINCING draws or more with a probability under 0.001.
@@ -92,9 +92,7 @@ class Judge:
         return self.rule_on_files(files, region, goal)
 
     def rule_on_files(self, files: list[bytes], region: Region, goal: Goal) -> Ruling:
-        space = region.space
-        decoded = torch.stack([space.encoding.decode(file, space.bounds) for file in files])
-        return self._rule(decoded.flatten(1).to(region.origin), files, region, goal)
+        return self._rule(region.space.decode(files), files, region, goal)
 
     def _rule(
         self, points: Tensor, files: list[bytes] | None, region: Region, goal: Goal

@@ -22,10 +22,21 @@ HELD_OUT = 1000
 EPOCHS = 30
 KEPT_EPOCHS = (1, 3, 10)
 TRAINING_EPSILON = 0.15
-WINE_COLUMNS = (
-    "alcohol malic_acid ash alkalinity magnesium phenols flavanoids nonflavanoids "
-    "proanthocyanins colour hue dilution proline"
-).split()
+WINE_COLUMNS = [
+    "alcohol",
+    "malic_acid",
+    "ash",
+    "alkalinity",
+    "magnesium",
+    "phenols",
+    "flavanoids",
+    "nonflavanoids",
+    "proanthocyanins",
+    "colour",
+    "hue",
+    "dilution",
+    "proline",
+]
 
 
 def perturbed(net: nn.Module, x: Tensor, y: Tensor, epsilon: float, steps: int = 5) -> Tensor:

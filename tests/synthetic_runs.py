@@ -2,8 +2,8 @@
 
 import msgspec
 
-from robaudit import store
-from robaudit.records import (
+from robaudit.results import store
+from robaudit.results.records import (
     Answer,
     AuditInfo,
     Checks,

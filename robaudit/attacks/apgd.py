@@ -13,7 +13,7 @@ from robaudit.attacks.base import Attack, Round, Stage, State, random_start
 from robaudit.attacks.pgd import Restarts, Steps
 from robaudit.chance import Chance
 from robaudit.gradients.oracle import Reading
-from robaudit.region import Region
+from robaudit.threat.region import Region
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 from robaudit.chance import Chance
 from robaudit.fields import Choice
 from robaudit.gradients.oracle import Reading
-from robaudit.region import Region
+from robaudit.threat.region import Region
 
 State = dict[str, Tensor]
 
@@ -57,7 +57,10 @@ class Round:
     def effort(self) -> float:
         """A guess at the steps that it spends on the average sample."""
         return (
-            (self.attack.steps + 1) * self.restarts * min(1, self.within) * max(1, self.ways) ** min(1, self.within)
+            (self.attack.steps + 1)
+            * self.restarts
+            * min(1, self.within)
+            * max(1, self.ways) ** min(1, self.within)
         )
 
 

@@ -24,7 +24,14 @@ STANDARD = (
     Round("refine", Descent(15, "closest", 2, (0.2, 0.01)), within=0.08, ways=1, enough=3),
     Round("refine", Descent(25, "random", 1.5, (0.25, 0.02)), within=0.05, ways=2, enough=3),
     Round("refine", Descent(15, "closest", 1, (0.05, 0.01)), within=0.04, ways=1, enough=3),
-    Round("refine", Descent(25, "random", 1.5, (0.15, 0.01)), within=0.02, ways=1, restarts=3, enough=4),
+    Round(
+        "refine",
+        Descent(25, "random", 1.5, (0.15, 0.01)),
+        within=0.02,
+        ways=1,
+        restarts=3,
+        enough=4,
+    ),
     Round("refine", Descent(20, "closest", 1, (0.05, 0.005), scaled=True), within=0.015, ways=1),
     Round("refine", Descent(25, "closest", 0.3, scaled=True, momentum=0.5), within=0.005, ways=1),
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from robaudit.attacks.base import Attack, State, random_start
 from robaudit.chance import Chance
 from robaudit.gradients.oracle import Reading
-from robaudit.region import Region
+from robaudit.threat.region import Region
 
 _LAST_SIZE = 0.01
 _MEMORY = 0.8

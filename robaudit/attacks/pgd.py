@@ -10,7 +10,7 @@ from robaudit.attacks.base import Attack, Round, Stage, State, random_start
 from robaudit.chance import Chance
 from robaudit.fields import Number
 from robaudit.gradients.oracle import Reading
-from robaudit.region import Region
+from robaudit.threat.region import Region
 
 Steps = Annotated[int, Field(ge=1, le=100_000)]
 Restarts = Annotated[int, Field(ge=1, le=1000)]

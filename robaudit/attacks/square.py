@@ -11,7 +11,7 @@ from robaudit.attacks.base import Attack, Round, Stage, State
 from robaudit.attacks.pgd import Restarts, Steps
 from robaudit.chance import Chance
 from robaudit.gradients.oracle import Reading
-from robaudit.region import Region
+from robaudit.threat.region import Region
 
 # The window's area halves after each of these shares of the queries.
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)

@@ -8,9 +8,9 @@ import torch
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer
 
 from robaudit.data.stored import fold, listing
-from robaudit.domain import Domain
 from robaudit.errors import InputError
 from robaudit.fields import suggest
+from robaudit.threat.domain import Domain
 
 
 def _read_bound(value: Any) -> Any:

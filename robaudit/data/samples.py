@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from robaudit.domain import Domain
+from robaudit.threat.domain import Domain
 
 
 @dataclass(frozen=True)

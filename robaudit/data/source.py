@@ -134,7 +134,7 @@ class PathSource(Source):
 def _is_sorted(stored: Stored) -> bool:
     """Looks at pairs of neighbours spread over the set, since a Dataset's labels may be dear."""
     starts = np.linspace(0, stored.count - 2, 100).astype(np.int64)
-    labels = stored.labels(np.union1d(starts, starts + 1))
+    labels = stored.labels(np.array(sorted({*starts, *(starts + 1)})))
     stretches = sum(1 for _ in groupby(labels))
     return 1 < stretches == len(set(labels)) <= 0.75 * len(labels)
 

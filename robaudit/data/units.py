@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 from torch import Tensor
 
-from robaudit.domain import Domain
 from robaudit.errors import InputError
 from robaudit.fields import Number, Section
+from robaudit.threat.domain import Domain
 
 
 def _listed(value: Any) -> Any:

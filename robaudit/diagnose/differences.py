@@ -16,9 +16,10 @@ from robaudit.attacks.base import random_start
 from robaudit.chance import Chance, seeded_model
 from robaudit.classifier import Classifier
 from robaudit.errors import InputError
-from robaudit.goal import Goal
 from robaudit.gradients.oracle import Oracle, Reading
-from robaudit.region import Region
+from robaudit.search.trials import Subjects
+from robaudit.threat.goal import Goal
+from robaudit.threat.region import Region
 from robaudit.user_code import is_out_of_memory
 
 # Shares of the inputs' scale, in the order tried. Short ones pass between the kinks of a deep
@@ -83,6 +84,12 @@ def scale(region: Region) -> Tensor:
     return span if space.frozen is None else span * ~space.frozen
 
 
+def ladder(region: Region, first: float = 0.0) -> list[Tensor]:
+    """The steps to try, from the stride that is known to suit the model if there is one."""
+    strides = sorted(STRIDES, key=lambda stride: stride != first)
+    return [stride * scale(region) for stride in strides]
+
+
 def agreement(
     oracle: Oracle, points: Tensor, steps: Sequence[Tensor], goal: Goal, chance: Chance
 ) -> Agreement:
@@ -100,7 +107,7 @@ def agreement(
     signs = chance.signs(_DIRECTIONS, points.shape[1], like=points)
     rows = torch.arange(len(points), device=points.device)
     for number, step in enumerate(steps):
-        moves = (signs * step.expand_as(points)[:, None])[rows].unbind(1)
+        moves = (signs * step.expand_as(points)[:, None])[rows].transpose(0, 1)
         found = _error(oracle, points[rows], moves, goal[rows], reading[rows])
         stride[rows] = torch.where(found < error[rows], number, stride[rows])
         error[rows] = error[rows].fmin(found)
@@ -111,37 +118,33 @@ def agreement(
     return Agreement(error, stride, reading.size, oracle.passes.backward > backward)
 
 
-def spot_error(
-    oracle: Oracle, region: Region, stride: float, goal: Goal, clean: Reading, chance: Chance
-) -> Tensor:
+def spot_error(oracle: Oracle, subjects: Subjects, stride: float, chance: Chance) -> Tensor:
     """For one pass a row: the error of the clean gradient in one direction."""
+    region, clean = subjects.region, subjects.clean
     move = chance.signs(region.origin.shape[1], like=region.origin).mul_(stride * scale(region))
     moved = (move + region.origin).clamp_(region.space.low, region.space.high)
-    rise = oracle.look(moved, goal).drive - clean.drive
-    return _relative([rise], [moved.sub_(region.origin)], clean)
+    rise = oracle.look(moved, subjects.goal).drive - clean.drive
+    return _relative(rise[None], moved.sub_(region.origin)[None], clean)
 
 
-def _error(
-    oracle: Oracle, points: Tensor, moves: Sequence[Tensor], goal: Goal, reading: Reading
-) -> Tensor:
-    def drive(at: Tensor) -> Tensor:
-        with seeded_model(points.device):
-            return oracle.look(at, goal, _BLUR).drive
-
-    low, high = oracle.space.low, oracle.space.high
-    ends = [
-        ((points + move).clamp_(low, high), (points - move).clamp_(low, high)) for move in moves
-    ]
-    rises = [drive(up) - drive(down) for up, down in ends]
-    return _relative(rises, [up - down for up, down in ends], reading)
+def _error(oracle: Oracle, points: Tensor, moves: Tensor, goal: Goal, reading: Reading) -> Tensor:
+    """`moves` is [directions, rows, elements]."""
+    ends = torch.stack([points + moves, points - moves]).clamp_(oracle.space.low, oracle.space.high)
+    if oracle.draws == 1:
+        rows = torch.arange(len(points), device=points.device).repeat(2 * len(moves))
+        drives = oracle.look(ends.flatten(0, 2), goal[rows], _BLUR).drive
+    else:  # one call each, from one seed, so that a randomized model repeats its noise
+        same_noise = seeded_model(points.device)(oracle.look)
+        drives = torch.cat([same_noise(end, goal, _BLUR).drive for end in ends.flatten(0, 1)])
+    up, down = drives.view(2, len(moves), -1)
+    return _relative(up - down, ends[0] - ends[1], reading)
 
 
-def _relative(rises: Sequence[Tensor], moves: Sequence[Tensor], reading: Reading) -> Tensor:
+def _relative(rises: Tensor, moves: Tensor, reading: Reading) -> Tensor:
     """Root mean square of what the gradient failed to predict, over that of the change."""
-    terms = [move * reading.gradient for move in moves]
-    real = torch.stack(list(rises))
-    predicted = torch.stack([term.sum(dim=1) for term in terms]) * reading.size
+    terms = moves * reading.gradient
+    missed = rises - terms.sum(dim=2) * reading.size
     expected = torch.linalg.vector_norm(terms[0], dim=1) * reading.size
-    signal = real.square().mean(dim=0).sqrt().maximum(expected)
-    error = ((real - predicted).square().mean(dim=0).sqrt() / signal).nan_to_num(inf, inf)
+    signal = rises.square().mean(dim=0).sqrt().maximum(expected)
+    error = (missed.square().mean(dim=0).sqrt() / signal).nan_to_num(inf, inf)
     return error.masked_fill(signal <= _RESOLUTION * reading.scores.abs().median(dim=1).values, inf)

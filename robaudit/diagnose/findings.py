@@ -1,6 +1,6 @@
 """Each finding's stable code, with what was seen, its likely cause and what to do."""
 
-from robaudit.records import Finding
+from robaudit.results.records import Finding
 
 _TRACED = "The search differentiates a trace of the forward pass instead."
 
@@ -73,6 +73,10 @@ MESSAGES = {
     "broken_by_noise": (
         "Random noise of this size already changes most predictions, so the result says little "
         "about attacks. Check that epsilon is in raw units, and that the preprocessing is right."
+    ),
+    "candidate_out_of_bounds": (
+        "The judge refused a candidate as outside epsilon or the domain, so the sample was not "
+        "searched as asked. Check that the clean input fits threat.encoding and data.range."
     ),
     "codec_out_of_ball": (
         "Encoding alone moves the input further than epsilon, so files within reach could not be "

@@ -8,10 +8,14 @@ from robaudit.gradients.oracle import as_logits
 from robaudit.gradients.tape import Tape
 
 
+def centred(values: Tensor, dim: int = 1) -> Tensor:
+    return values - values.mean(dim=dim, keepdim=True)
+
+
 def differ(first: Tensor, second: Tensor, share: float) -> bool:
     """By more than `share` of the spread of the outputs, and more than float32 rounding."""
-    spread = (first - first.mean(dim=1, keepdim=True)).abs().amax()
-    return bool((first - second).abs().amax() > share * spread + 1e-5 * first.abs().amax())
+    allowed = share * centred(first).abs().amax() + 1e-5 * first.abs().amax()
+    return not (first - second).abs().amax() <= allowed
 
 
 def are_probabilities(outputs: Tensor) -> bool:
@@ -41,7 +45,6 @@ def find_tap(tape: Tape, scores: Tensor) -> tuple[int, bool]:
     if not candidates:
         return 0, False
     earliest = candidates[-1][1]
-    # A log-softmax would pass for a rescaling too, and may be the logarithm of a saturated one.
     tap = next(at for at, logits in candidates if _is_affine(earliest, logits))
     return tap, not _is_affine(earliest, scores)
 
@@ -55,7 +58,7 @@ def _is_affine(source: Tensor, result: Tensor) -> bool:
     """Whether `result` is `source` rescaled: as a whole but for a shift per row, or per class."""
 
     def fits(centre: int, over: tuple[int, ...]) -> bool:
-        x, y = (values - values.mean(dim=centre, keepdim=True) for values in (source, result))
+        x, y = centred(source, centre), centred(result, centre)
         slope = (x * y).sum(over, keepdim=True) / x.square().sum(over, keepdim=True)
         return bool(torch.dist(slope.nan_to_num(0) * x, y) < 0.02 * y.norm())
 

@@ -1,74 +1,88 @@
-"""Checks each survivor's own gradient, since a fault may spare the samples first examined."""
+"""Checks each survivor's own gradient, since a fault may spare the witnesses."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from robaudit.chance import Chance
 from robaudit.diagnose import differences
-from robaudit.diagnose.differences import SOUND, STRIDES, Agreement
+from robaudit.diagnose.differences import CLOSE, SOUND, Agreement
 from robaudit.gradients.oracle import Oracle
-from robaudit.ledger import Ledger
-from robaudit.predicates import LOG_FLOOR
-from robaudit.rig import Rig
+from robaudit.search.ledger import Ledger
+from robaudit.search.rig import Rig
+from robaudit.threat.predicates import LOG_FLOOR
 
 
-def needing_repair(ledger: Ledger, rig: Rig, oracle: Oracle, seed: int) -> dict[int, str]:
-    """The survivors whose native gradient is at fault, each with its finding."""
-    rows = _suspects(ledger, rig, oracle, seed)
-    if not len(rows):
-        return {}
-    found = _agreement(ledger, rows, rig, rig.native(oracle.space), seed)
-    faults = {
-        "gradient_wrong": found.wrong(SOUND),
-        "gradient_zero": ledger.most_gradient[rows] == 0,
-        "gradient_not_finite": ledger.least_gradient[rows].isnan(),
-        "outputs_saturated": _saturated(ledger)[rows],
-    }
-    if found.dead.any():  # honest where the model is flat there, and then a trace is dead too
-        traced = _agreement(ledger, rows, rig, rig.traced(oracle.space), seed)
-        faults["gradient_zero"] |= found.dead & ~traced.dead
-    return {row: code for code, hit in faults.items() for row in rows[hit].tolist()}
+@dataclass
+class Checks:
+    ledger: Ledger
+    rig: Rig
+    oracle: Oracle  # the one that was searched with
+    seed: int
 
+    def needing_repair(self) -> dict[int, str]:
+        """The survivors whose native gradient is at fault, each with its finding."""
+        ledger, rows = self.ledger, self._suspects()
+        if not len(rows):
+            return {}
+        found = self._agreement(rows, self.rig.native(self.oracle.space))
+        dead = ledger.most_gradient[rows] == 0
+        if found.dead.any():  # honest where the model is flat there, and then a trace is dead too
+            dead |= found.dead & ~self._agreement(rows, self.rig.traced(self.oracle.space)).dead
+        faults = {
+            "gradient_wrong": found.wrong(SOUND),
+            "gradient_zero": dead,
+            "gradient_not_finite": ledger.least_gradient[rows].isnan(),
+            "outputs_saturated": self._saturated()[rows],
+        }
+        return {row: code for code, hit in faults.items() for row in rows[hit].tolist()}
 
-def beyond_repair(ledger: Ledger, rig: Rig, oracle: Oracle, seed: int) -> Tensor:
-    """The survivors whose gradient cannot be believed although it is the best to be had."""
-    lost = (ledger.most_gradient == 0) | ledger.least_gradient.isnan()
-    if not rig.plan.tap:
-        lost |= _saturated(ledger) & (ledger.reach == 0)
-    rows = _suspects(ledger, rig, oracle, seed)
-    if len(rows) and not rig.plan.jitter:
-        lost[rows] |= _agreement(ledger, rows, rig, oracle, seed).wrong(rig.plan.error_limit)
-    return lost & ledger.open
+    def beyond_repair(self) -> Tensor:
+        """Marks the survivors for which even the best gradient cannot be believed."""
+        ledger, plan = self.ledger, self.rig.plan
+        lost = (ledger.most_gradient == 0) | ledger.least_gradient.isnan()
+        if not plan.tap:
+            lost |= self._saturated() & (ledger.triage.reach == 0)
+        rows = self._suspects()
+        if len(rows) and not plan.jitter:
+            lost[rows] |= self._agreement(rows, self.oracle).wrong(plan.error_limit)
+        return lost & self._survivors()
 
+    def _survivors(self) -> Tensor:
+        """Without those that have no room to move at all, for which any gradient will do."""
+        below, above = self.ledger.subjects.region.room
+        return self.ledger.open & ((above - below).amax(dim=1) > 0)
 
-def _suspects(ledger: Ledger, rig: Rig, oracle: Oracle, seed: int) -> Tensor:
-    rows, plan = ledger.open.nonzero()[:, 0], rig.plan
-    subjects = ledger.subjects
-    probed = subjects.goal.unit.new_tensor([result.margin for result in ledger.results])
-    stuck = ~(ledger.least_gradient > 0) | (ledger.reach == 0) | _saturated(ledger)
-    if not plan.tap:  # then both margins are on one scale
-        stuck |= ledger.margin - probed > ledger.reach / 2  # the probe beat the longer attacks
-    for part in rig.batches.slices(len(rows) if plan.stride else 0):
-        some = rows[part]
-        chance = Chance(seed, [ledger.names[row] for row in some.tolist()], "spot")
-        checked = ledger.region[some], plan.stride, subjects.goal[some], subjects.clean[some]
-        error = differences.spot_error(oracle, *checked, chance)
-        stuck[some] |= error > max(differences.CLOSE, 5 * plan.usual_error)
-    return rows[stuck[rows]]
+    def _suspects(self) -> Tensor:
+        ledger, plan, triage = self.ledger, self.rig.plan, self.ledger.triage
+        suspect = ~(ledger.least_gradient > 0) | self._saturated()
+        if triage.rounds:
+            suspect |= triage.reach == 0
+        if triage.rounds and not plan.tap:  # the probe must not beat the longer attacks by far
+            judged = triage.margin.new_tensor([result.margin for result in ledger.results])
+            suspect |= triage.margin - judged > triage.reach / 2
+        rows = self._survivors().nonzero()[:, 0]
+        for part in self.rig.batches.slices(len(rows) if plan.stride else 0):
+            subjects, chance = ledger.subjects[rows[part]], self._chance(rows[part], "spot")
+            error = differences.spot_error(self.oracle, subjects, plan.stride, chance)
+            suspect[rows[part]] |= error > max(CLOSE, 5 * plan.usual_error)
+        return rows[suspect[rows]]
 
+    def _saturated(self) -> Tensor:
+        subjects = self.ledger.subjects
+        if subjects.goal.case.kind != "probabilities":
+            return torch.zeros_like(self.ledger.open)
+        return (subjects.clean.scores == LOG_FLOOR).any(dim=1)
 
-def _saturated(ledger: Ledger) -> Tensor:
-    clean = ledger.subjects.clean
-    if ledger.subjects.goal.case.kind != "probabilities":
-        return torch.zeros_like(ledger.open)
-    return (clean.scores == LOG_FLOOR).any(dim=1)
+    def _agreement(self, rows: Tensor, oracle: Oracle) -> Agreement:
+        region, goal = self.ledger.subjects.region[rows], self.ledger.subjects.goal[rows]
+        points = differences.inside(region, self._chance(rows, "point"))
+        steps = differences.ladder(region, first=self.rig.plan.stride)
+        with differences.without_rounding(self.rig.classifier):
+            return differences.agreement(
+                oracle, points, steps, goal, self._chance(rows, "direction")
+            )
 
-
-def _agreement(ledger: Ledger, rows: Tensor, rig: Rig, oracle: Oracle, seed: int) -> Agreement:
-    region, names = ledger.region[rows], [ledger.names[row] for row in rows.tolist()]
-    points = differences.inside(region, Chance(seed, names, "point"))
-    first = [rig.plan.stride] if rig.plan.stride else []
-    steps = [stride * differences.scale(region) for stride in dict.fromkeys([*first, *STRIDES])]
-    with differences.without_rounding(rig.classifier):
-        goal, chance = ledger.subjects.goal[rows], Chance(seed, names, "direction")
-        return differences.agreement(oracle, points, steps, goal, chance)
+    def _chance(self, rows: Tensor, purpose: str) -> Chance:
+        return Chance(self.seed, [self.ledger.names[row] for row in rows.tolist()], purpose)

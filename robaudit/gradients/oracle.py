@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import nan
 
 import torch
 from torch import Tensor
 
 from robaudit.batches import Batches
-from robaudit.goal import Goal
 from robaudit.gradients.soften import Softened
 from robaudit.gradients.tape import Tape
-from robaudit.records import Passes
-from robaudit.region import Space
+from robaudit.results.records import Passes
 from robaudit.rows import Rows
+from robaudit.threat.goal import Goal
+from robaudit.threat.predicates import Case
+from robaudit.threat.region import Space
 
 _JITTER_DRAWS = 16
 _PLAIN = nullcontext()
@@ -25,9 +27,13 @@ class Reading(Rows):
     scores: Tensor
     drive: Tensor
     # Scaled to a mean magnitude of one, so that no attack meets underflow. Zero where it is not
-    # finite; `size` is the true mean magnitude, and tells zero from not finite.
-    gradient: Tensor | None = None
-    size: Tensor | None = None
+    # finite; `size` is the true mean magnitude, and is NaN there.
+    gradient: Tensor = field(default_factory=Tensor)
+    size: Tensor = field(default_factory=Tensor)
+
+    @property
+    def has_gradient(self) -> bool:
+        return len(self.size) > 0
 
 
 @dataclass
@@ -41,13 +47,8 @@ class Oracle:
     widths: Sequence[float] = ()
 
     def look(self, points: Tensor, goal: Goal, blur: float | None = None) -> Reading:
-        def work(rows: slice) -> list[Tensor]:
-            batch, case = self.space.unflatten(points[rows]), goal[rows]
-            return _mean(list(self.forward(batch, case)) for _ in range(self.draws))
-
-        with torch.no_grad():
-            outputs, scores = self.batches.map(work, len(points))
-            return Reading(outputs, scores, goal.drive(scores, blur))
+        outputs, scores = self._heard(points, goal)
+        return Reading(outputs, scores, goal.drive(scores, blur))
 
     def read(
         self, points: Tensor, goal: Goal, blur: float | None = None, softness: float = 0.0
@@ -64,12 +65,24 @@ class Oracle:
         return _with_gradient(reading, gradient, goal.unit)
 
     def forward(
-        self, batch: Tensor, goal: Goal, mode: AbstractContextManager = _PLAIN
+        self, batch: Tensor, case: Case, mode: AbstractContextManager = _PLAIN
     ) -> tuple[Tensor, Tensor]:
         """The model's outputs, and the scores that the search goes by."""
         with mode:
             outputs = self.model(batch)
-        return outputs, goal.case.scores(outputs)
+        return outputs, case.scores(outputs)
+
+    def scores(self, points: Tensor, goal: Goal, outputs: Tensor) -> Tensor:
+        """Given the model's `outputs` for `points`."""
+        return goal.case.scores(outputs)
+
+    @torch.no_grad()
+    def _heard(self, points: Tensor, goal: Goal) -> list[Tensor]:
+        def work(rows: slice) -> list[Tensor]:
+            batch = self.space.unflatten(points[rows])
+            return _mean(list(self.forward(batch, goal.case)) for _ in range(self.draws))
+
+        return self.batches.map(work, len(points))
 
     def _around(self, batch: Tensor) -> Iterator[Tensor]:
         if not self.jitter:
@@ -86,7 +99,7 @@ class Oracle:
     ) -> list[Tensor]:
         with torch.enable_grad():
             batch = batch.detach().requires_grad_()
-            outputs, scores = self.forward(batch, goal, Softened(widths) if widths else _PLAIN)
+            outputs, scores = self.forward(batch, goal.case, Softened(widths) if widths else _PLAIN)
             drive = goal.drive(scores, blur)
             gradient = None
             if drive.requires_grad:
@@ -105,17 +118,20 @@ class TracedOracle(Oracle):
     tap: int = 0
 
     def forward(
-        self, batch: Tensor, goal: Goal, mode: AbstractContextManager = _PLAIN
+        self, batch: Tensor, case: Case, mode: AbstractContextManager = _PLAIN
     ) -> tuple[Tensor, Tensor]:
         if not (batch.requires_grad or self.tap):
-            return super().forward(batch, goal)
+            return super().forward(batch, case)
         tape = Tape(self.model, batch)
         self.passes.forward += len(batch)
         with mode:
             result = tape.replay(batch, self.tap)
         if not self.tap:
-            return tape.output, goal.case.scores(result)
+            return tape.output, case.scores(result)
         return tape.output, as_logits(result, len(batch)).log_softmax(dim=1)
+
+    def scores(self, points: Tensor, goal: Goal, outputs: Tensor) -> Tensor:
+        return self._heard(points, goal)[1] if self.tap else goal.case.scores(outputs)
 
 
 @dataclass
@@ -174,5 +190,5 @@ def _mean(draws: Iterator[list[Tensor]]) -> list[Tensor]:
 def _with_gradient(reading: Reading, gradient: Tensor, unit: Tensor) -> Reading:
     size = gradient.abs().mean(dim=1, keepdim=True)
     reading.gradient = gradient.div(size).nan_to_num_(0, 0, 0)
-    reading.size = size[:, 0] * unit
+    reading.size = (size[:, 0] * unit).nan_to_num(nan, nan)
     return reading

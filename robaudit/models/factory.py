@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 
+import torch
 from pydantic import InstanceOf, field_serializer
 from torch import Tensor, nn
 
@@ -62,6 +63,7 @@ class InMemory(Source):
             for value in vars(layer).values()
             if isinstance(value, Tensor) and not value.is_leaf
         }
-        with blame("copying the model", "remove what copy.deepcopy cannot copy"):
+        # With gradients on, a scripted module's copied weights would have a history too.
+        with blame("copying the model", "remove what copy.deepcopy cannot copy"), torch.no_grad():
             net = copy.deepcopy(net, detached).cpu()
         return LoadedModel(self._fill(net, checkpoint))

@@ -1,8 +1,8 @@
 """Every report, from the stored records and one verdict."""
 
-from robaudit.gate import Gate
-from robaudit.store import StoredRun, write_atomically, write_json
-from robaudit.summary import Summary, summarize
+from robaudit.results.gate import Gate
+from robaudit.results.store import StoredRun, write_atomically, write_json
+from robaudit.results.summary import Summary, summarize
 
 FILES = ("summary.json", "summary.md", "junit.xml", "report.html")
 

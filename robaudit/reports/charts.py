@@ -10,7 +10,7 @@ import leather
 from markupsafe import Markup
 
 from robaudit.reports import phrases
-from robaudit.summary import AuditSummary, Summary
+from robaudit.results.summary import AuditSummary, Summary
 
 Point = tuple[float, float]
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from robaudit.records import AuditInfo
 from robaudit.reports.spreadsheet import Row
+from robaudit.results.records import AuditInfo
 
 _SIDE = 160  # pixels; a larger picture is scaled down
 _FEATURES = 8  # of a table's row, those that changed most

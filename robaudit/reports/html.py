@@ -7,11 +7,11 @@ import jinja2
 import msgspec
 import yaml
 
-from robaudit.binomial import percent
 from robaudit.reports import charts, gallery, phrases
 from robaudit.reports.spreadsheet import Row
-from robaudit.store import GALLERY, StoredAudit, StoredRun
-from robaudit.summary import AuditSummary, Summary
+from robaudit.results.binomial import percent
+from robaudit.results.store import GALLERY, StoredAudit, StoredRun
+from robaudit.results.summary import AuditSummary, Summary
 
 DETAILED = 10  # audits that get a section of their own
 TABLE_BYTES = 2_900_000  # these three are shared among those sections

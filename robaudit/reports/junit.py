@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from robaudit.reports import phrases
 from robaudit.reports.phrases import Line, printable
-from robaudit.summary import AuditSummary, Summary
+from robaudit.results.summary import AuditSummary, Summary
 
 # A missed rule is a failure. Not being able to tell is an error: CI must not show it green.
 _ELEMENTS = {"fail": "failure", "inconclusive": "error", "error": "error"}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from robaudit.reports import phrases
-from robaudit.summary import Summary
+from robaudit.results.summary import Summary
 
 STEP_SUMMARY_BYTES = 2**20  # GitHub drops a larger one altogether
 _CUT = b"\n\nCut short here; summary.md has the rest.\n"

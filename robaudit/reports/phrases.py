@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, get_args
 
-from robaudit.binomial import Rate, fraction, percent
-from robaudit.gate import Verdict
-from robaudit.summary import AuditSummary, ClassSummary, Summary
+from robaudit.results.binomial import Rate, fraction, percent
+from robaudit.results.gate import Verdict
+from robaudit.results.summary import AuditSummary, ClassSummary, Summary
 
 MEANINGS: dict[Verdict, str] = {
     "pass": "Every gate rule holds.",

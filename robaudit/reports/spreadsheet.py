@@ -8,8 +8,8 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from robaudit.records import Displacement, Outcome
-from robaudit.store import RECORDS, StoredAudit, write_atomically
+from robaudit.results.records import Displacement, Outcome
+from robaudit.results.store import RECORDS, StoredAudit, write_atomically
 
 
 class _Answer(Struct, gc=False):

@@ -8,11 +8,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from robaudit.binomial import Rate
-from robaudit.compare import Comparison, Pair
 from robaudit.reports import FILES, phrases
-from robaudit.store import StoredRun
-from robaudit.summary import SCOPE, AuditSummary, Summary
+from robaudit.results.binomial import Rate
+from robaudit.results.compare import Comparison, Pair
+from robaudit.results.store import StoredRun
+from robaudit.results.summary import SCOPE, AuditSummary, Summary
 
 _COLOURS = {
     "pass": "green",

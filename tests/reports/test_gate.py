@@ -5,10 +5,10 @@ from pydantic import ValidationError
 from scipy.stats import binom
 from synthetic_runs import audit, make_run, record, spec
 
-from robaudit.binomial import Rate, lower_bound, sign_test
 from robaudit.errors import InputError
-from robaudit.gate import Gate, preflight
-from robaudit.summary import summarize
+from robaudit.results.binomial import Rate, lower_bound, sign_test
+from robaudit.results.gate import Gate, preflight
+from robaudit.results.summary import summarize
 
 
 def judged(folder, *audits, **gate):

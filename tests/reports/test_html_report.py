@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 from synthetic_runs import CLASSES, audit, make_run, record
 
-from robaudit.gate import Gate
 from robaudit.reports import charts
 from robaudit.reports import html as report
-from robaudit.summary import summarize
+from robaudit.results.gate import Gate
+from robaudit.results.summary import summarize
 
 ODD = "</script><img src=x><!--"
 

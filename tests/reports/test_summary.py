@@ -6,10 +6,10 @@ import pytest
 from synthetic_runs import audit, make_run, record
 
 from robaudit import reports
-from robaudit.compare import compare
 from robaudit.errors import InputError
-from robaudit.records import Answer
-from robaudit.summary import summarize
+from robaudit.results.compare import compare
+from robaudit.results.records import Answer
+from robaudit.results.summary import summarize
 
 
 def only(folder, *args, **changes):

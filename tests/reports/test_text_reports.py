@@ -8,11 +8,11 @@ from rich.console import Console
 from synthetic_runs import audit, make_run, record
 
 from robaudit import reports
-from robaudit.compare import compare
 from robaudit.errors import InputError
-from robaudit.gate import Gate
-from robaudit.records import Finding
 from robaudit.reports import markdown, phrases, terminal
+from robaudit.results.compare import compare
+from robaudit.results.gate import Gate
+from robaudit.results.records import Finding
 
 ODD = "<b>[red]é|*a* _b_ `c` &amp; \x1b[2J[x](y)"
 SPELT = ODD.replace("\x1b", "\\x1b")

@@ -177,7 +177,7 @@ def wait_for(condition):
 
 def _command(folder, words, logs, shard_size, mishap):
     from robaudit import cli
-    from robaudit.audit import Auditor
+    from robaudit.audit.auditor import Auditor
 
     os.chdir(folder)
     os.environ.update(COMMAND_PID=str(os.getpid()), COLUMNS="200", OMP_NUM_THREADS="1")

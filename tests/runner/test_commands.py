@@ -77,7 +77,7 @@ def test_an_exit_in_the_users_code_is_no_pass(project):
 def test_a_fault_of_robaudits_own_exits_4(project):
     (project.path / "layers.py").write_text(
         "from torch import tanh as activation\n"
-        "from robaudit.audit import Auditor\n"
+        "from robaudit.audit.auditor import Auditor\n"
         "Auditor.audit = lambda *arguments: 1 / 0\n"
     )
     assert "ZeroDivisionError" in project.run(expect=4).err

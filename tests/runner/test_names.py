@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from robaudit.names import SAMPLE_STEM, checkpoint_names, sample_stem
+from robaudit.runner.names import SAMPLE_STEM, checkpoint_names, sample_stem
 
 
 def test_any_id_gives_a_safe_file_name_of_its_own(tmp_path):

@@ -2,9 +2,9 @@ from threading import Event
 
 import pytest
 
-from robaudit.engines.job import Job
-from robaudit.engines.pool import ATTEMPTS, Pool, WorkerLost
 from robaudit.errors import InputError
+from robaudit.runner.engines.job import Job
+from robaudit.runner.engines.pool import ATTEMPTS, Pool, WorkerLost
 
 JOBS = [Job(None, "question", range(start, start + 1), None) for start in range(20)]
 

@@ -7,7 +7,7 @@ import yaml
 
 from robaudit.document import SECTIONS
 from robaudit.errors import InputError
-from robaudit.gate import Gate
+from robaudit.results.gate import Gate
 from robaudit.spec import Spec
 from robaudit.spec_file import json_schema, read_spec, spec_from_mapping
 from robaudit.yaml_file import read_section

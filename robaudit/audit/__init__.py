@@ -1,0 +1,1 @@
+"""One classifier under one threat, from clean inputs to records."""

@@ -1,0 +1,170 @@
+"""One classifier, its samples and a threat: all that the commands ask of the search."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from robaudit.attacks import Stage, rounds_of
+from robaudit.audit.outcomes import Sample
+from robaudit.audit.schedule import schedule
+from robaudit.audit.shard import ShardAudit
+from robaudit.chance import seeded_model
+from robaudit.classifier import Classifier
+from robaudit.data.samples import Samples
+from robaudit.diagnose.examine import examine
+from robaudit.diagnose.findings import finding
+from robaudit.gradients.tape import Tape
+from robaudit.results.plan import Examination, Plan
+from robaudit.results.records import Answer, Cost, Shard
+from robaudit.search.meter import Meter
+from robaudit.search.rig import Rig
+from robaudit.search.sizing import Sizes
+from robaudit.threat.encodings import Float
+from robaudit.threat.goal import Goal
+from robaudit.threat.predicates import Case
+from robaudit.threat.region import Region, Space
+from robaudit.threat.threat import Threat
+
+_WITNESS_POOL = 32
+
+
+class Auditor:
+    def __init__(
+        self,
+        classifier: Classifier,
+        samples: Samples,
+        threat: Threat,
+        attacks: str | Sequence[Stage],
+        seed: int,
+        *,
+        device: torch.device,
+        batch_size: int | None = None,
+        precision: str = "auto",
+    ) -> None:
+        self.classifier, self.samples, self.threat = classifier.to(device), samples, threat
+        self.rounds, self.seed = rounds_of(attacks), seed
+        self.device, self.batch_size, self.precision = device, batch_size, precision
+        self._rig: Rig | None = None
+
+    def examine(self) -> Examination:
+        """Checks the model as a whole, on the first few samples, and plans the search."""
+        meter = Meter(self.classifier.passes)
+        with meter.stage("checks"), self._steady("examine"):
+            _, inputs = next(self._groups(range(min(_WITNESS_POOL, len(self.samples)))))
+            sizes = Sizes(*Tape(self.classifier, inputs[:1]).size(), inputs[0].numel(), self.device)
+            # The same batches whatever the spec's, so that no finding depends on them.
+            plan = Plan(kind=self.classifier.output, batch_size=sizes.batch, blocks=sizes.blocks)
+            self._rig = rig = Rig(self.classifier, plan, inputs[:1])
+            # Off any grid: these checks are about the model itself.
+            domain = replace(self.samples.domain, whole=None)
+            pool = self._region(inputs, Space(inputs.shape[1:], domain, Float(), self.device))
+            codes = examine(rig, pool, self.threat, self.seed, sizes, self.precision)
+            plan.batch_size = rig.batches.size
+            steps = 3 + sum(round.effort for round in schedule(self.rounds, plan, plan.wary))
+            plan.shard_size = sizes.shard(plan, steps * min(3, len(self.threat.epsilons)))
+            self._size_batches(rig)
+        return Examination(plan, [finding(code) for code in codes], meter.costs["checks"])
+
+    def audit(
+        self, rows: range, plan: Plan, progress: Callable[[float], None] = lambda _: None
+    ) -> list[Shard]:
+        """One shard for each epsilon, rising. The costs are shared, and go to the first."""
+        rig, meter, found = self._rig_for(plan), Meter(self.classifier.passes), {}
+        with self._steady(rows.start):
+            for group, inputs in self._groups(rows):
+                audited = self._audit(group, inputs, rig, meter, progress)
+                found.update(zip(group, audited, strict=True))
+        asked = self.threat.epsilons, self.threat.objective, plan.distrust
+        shards: list[Shard] = []
+        for pairs in zip(*(found[row].records(*asked) for row in rows), strict=True):
+            records = [record for record, _ in pairs]
+            files = {record.id: file for record, file in pairs if file}
+            codes = dict.fromkeys(code for record in records for code in record.findings)
+            costs: dict[str, Cost] = {} if shards else meter.costs
+            shards.append(Shard(records, files, costs, [finding(code) for code in codes]))
+        return shards
+
+    def answers(self, rows: Sequence[int], plan: Plan) -> list[Answer]:
+        """What the model says of these samples when clean."""
+        rig, found = self._rig_for(plan), {}
+        with self._steady("answers"):
+            for group, inputs in self._groups(rows):
+                hearing = rig.judge.hear(inputs, self._goal(group, inputs, rig))
+                found.update(zip(group, hearing.answers(), strict=True))
+        return [found[row] for row in rows]
+
+    def replay(
+        self, rows: Sequence[int], contents: Sequence[bytes], epsilon: float, plan: Plan
+    ) -> list[bool]:
+        """Whether each stored file is feasible, and satisfies the predicate on most draws."""
+        rig, files, found = self._rig_for(plan), dict(zip(rows, contents, strict=True)), {}
+        with self._steady("replay"):
+            for group, inputs in self._groups(rows):
+                region = replace(self._region(inputs), radius=epsilon)
+                goal = self._goal(group, inputs, rig)
+                ruling = rig.judge.rule_on_files([files[row] for row in group], region, goal)
+                holds = ruling.feasible & ruling.hearing.likely
+                found.update(zip(group, holds.tolist(), strict=True))
+        return [found[row] for row in rows]
+
+    def _audit(
+        self,
+        rows: list[int],
+        inputs: Tensor,
+        rig: Rig,
+        meter: Meter,
+        progress: Callable[[float], None],
+    ) -> Iterator[Sample]:
+        with meter.stage("clean"):
+            goal = self._goal(rows, inputs, rig)
+        names, region = [self.samples.ids[row] for row in rows], self._region(inputs)
+        how = rig, self.rounds, self.threat.epsilons, self.seed, meter
+        shard = ShardAudit(*how, names, region, goal)
+        shard.attack(lambda share: progress(share * len(rows)))
+        if self.samples.eight_bit and not self.threat.encoding.eight_bit:
+            with meter.stage("rounding"):
+                shard.test_rounding()
+        return shard.samples()
+
+    def _groups(self, rows: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
+        """The rows of each shape, with their clean inputs."""
+        groups: dict[torch.Size, dict[int, Tensor]] = {}
+        for row, clean in zip(rows, self.samples.read(rows), strict=True):
+            groups.setdefault(clean.shape, {})[row] = clean
+        for group in groups.values():
+            yield list(group), torch.stack(list(group.values())).to(self.device)
+
+    def _goal(self, rows: list[int], inputs: Tensor, rig: Rig) -> Goal:
+        labels = torch.from_numpy(self.samples.labels[rows]).to(self.device)
+        aims = self.threat.targets(self.samples, rows, lambda: rig.judge.outputs(inputs), self.seed)
+        targets = None if aims is None else aims.to(self.device)
+        case = Case(labels, targets, self.samples.class_names, rig.plan.kind)
+        return Goal(self.threat.predicate, case, torch.ones_like(labels, dtype=torch.float64))
+
+    def _region(self, inputs: Tensor, space: Space | None = None) -> Region:
+        threat = self.threat
+        space = space or Space(inputs.shape[1:], self.samples.domain, threat.encoding, self.device)
+        return Region(space, threat.norm, threat.epsilons[-1], inputs.flatten(1))
+
+    def _rig_for(self, plan: Plan) -> Rig:
+        if self._rig is None or self._rig.plan != plan:
+            self._rig = Rig(self.classifier, plan, self.samples.read([0])[0][None].to(self.device))
+            self._size_batches(self._rig)
+        return self._rig
+
+    def _size_batches(self, rig: Rig) -> None:
+        if self.batch_size and "batch_dependent" not in rig.plan.distrust:
+            rig.batches.size = self.batch_size
+
+    @contextmanager
+    def _steady(self, purpose: object) -> Iterator[None]:
+        """The same draws and the same arithmetic every time. TF32 would not be full precision."""
+        with (
+            seeded_model(self.device, self.seed, purpose),
+            torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+            torch.no_grad(),
+        ):
+            yield

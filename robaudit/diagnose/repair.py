@@ -1,0 +1,103 @@
+"""Chooses the gradient that agrees with a model's outputs: its own, a traced one, or none."""
+
+import torch
+
+from robaudit.attacks.descent import Descent
+from robaudit.chance import seeded_model
+from robaudit.diagnose import differences, outputs
+from robaudit.diagnose.differences import CLOSE, SOUND, STRIDES, Agreement
+from robaudit.diagnose.witnesses import Witnesses
+from robaudit.gradients.tape import Tape
+
+# Every operation is known, so only rounding stands between such a trace's gradient and the truth.
+_LIMIT_FOR_A_WHOLE_TRACE = 0.7
+_USELESS = 0.5  # an error at which a gradient no longer describes a step of that length
+
+
+def choose_gradient(witnesses: Witnesses, ordinal: bool) -> None:
+    """`ordinal` is whether the predicate needs only the order of the outputs."""
+    plan, rig, region = witnesses.plan, witnesses.rig, witnesses.region
+    with differences.without_rounding(rig.classifier):
+        with seeded_model(region.origin.device):
+            tape = Tape(rig.classifier, region.space.unflatten(witnesses.points))
+        tap, distorted = outputs.find_tap(tape, witnesses.goal.case.scores(tape.output))
+        # A predicate on values can go by the logits only where a softmax made the outputs.
+        if outputs.are_probabilities(tape.output) or (distorted and ordinal):
+            plan.tap = tap
+        plan.error_limit = _LIMIT_FOR_A_WHOLE_TRACE if _is_whole(tape, witnesses) else SOUND
+        if distorted and plan.tap:
+            plan.gradient, traced = "traced", rig.traced(region.space)
+            witnesses.report("outputs_saturated")
+            witnesses.measure(traced.scores(region.origin, witnesses.goal, witnesses.clean))
+            found = witnesses.agreement(traced)
+        else:
+            plan.wary |= distorted
+            found = _mended(witnesses.agreement(rig.native(region.space)), witnesses)
+    _weigh(found, witnesses)
+
+
+def check_at_scale(witnesses: Witnesses) -> None:
+    """A gradient can be exact, and still say nothing about a step as long as an attack's."""
+    plan, region = witnesses.plan, witnesses.region
+    if plan.draws > 1 or witnesses.rig.classifier.rounds:
+        return
+    spread = differences.scale(region).sign() * region.spread
+
+    def useless(share: float) -> bool:
+        errors = witnesses.agreement(witnesses.oracles().exact, [share * spread]).error
+        return bool(errors.median() > _USELESS)
+
+    if not useless(1 / 4):
+        return
+    step = Descent(1, "random", soft=(1, 1))
+    (plain,) = witnesses.removed(step)
+    plan.jitter = 0.5
+    (averaged,) = witnesses.removed(step)
+    if (averaged > 1.3 * plain).sum() <= len(witnesses) / 2:
+        plan.jitter = 0.0
+        return
+    plan.stride = 0.0
+    witnesses.report("gradient_noisy", wary=True)
+    if useless(1):
+        witnesses.give_up_on_gradients()
+
+
+def _mended(native: Agreement, witnesses: Witnesses) -> Agreement:
+    """Takes the traced gradient if it mends any witness."""
+    off = native.error > CLOSE / 2
+    if not off.any():
+        return native
+    traced = witnesses.agreement(witnesses.rig.traced(witnesses.region.space))
+    mended = off & (traced.error < native.error / 2)
+    mended |= ~(native.size > 0) & (traced.size > 0)
+    if not mended.any():
+        return native
+    witnesses.plan.gradient = "traced"
+    witnesses.report(native.fault(mended), wary=True)
+    return traced
+
+
+def _is_whole(tape: Tape, witnesses: Witnesses) -> bool:
+    """Whether the trace also explains other inputs, so that nothing happens outside it."""
+    origin = witnesses.region.origin
+    witnesses.rig.classifier.passes.forward += len(origin)
+    try:
+        with seeded_model(origin.device):
+            replayed = tape.replay(witnesses.region.space.unflatten(origin))
+    except RuntimeError:  # its shapes depend on the input
+        return False
+    with seeded_model(origin.device):
+        return not outputs.differ(witnesses.outputs(origin), replayed, 1e-4)
+
+
+def _weigh(found: Agreement, witnesses: Witnesses) -> None:
+    plan = witnesses.plan
+    limit = plan.error_limit if plan.gradient == "traced" else SOUND
+    sound, few = found.error <= limit, len(witnesses) / 4
+    if found.flat.all():
+        witnesses.report("flat_outputs", wary=True, distrust=True)
+    elif found.wrong(limit).sum() > few or sound.sum() < few:
+        witnesses.give_up_on_gradients()
+    elif plan.draws == 1 and not witnesses.rig.classifier.rounds:
+        plan.stride = STRIDES[int(torch.mode(found.stride[sound]).values)]
+        plan.usual_error = float(found.error[sound].median())

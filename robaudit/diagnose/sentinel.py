@@ -1,0 +1,36 @@
+"""Small attacks on the witnesses, which show whether descent behaves as on an honest model."""
+
+from robaudit.attacks.descent import Descent
+from robaudit.attacks.square import RandomWindows
+from robaudit.diagnose import differences
+from robaudit.diagnose.witnesses import Witnesses
+from robaudit.threat.norms import Linf
+from robaudit.threat.region import Region
+
+_QUERIES = 8
+_TRIFLE = 0.01  # of a margin
+
+
+def post_sentinel(witnesses: Witnesses) -> None:
+    count, region = len(witnesses), witnesses.region
+    if (
+        witnesses.reading.outputs.argmax(dim=1) != witnesses.goal.case.labels
+    ).sum() >= 0.75 * count:
+        witnesses.report("broken_by_noise")
+
+    first, descent = witnesses.removed(
+        Descent(1, soft=(0.5, 0.5)), Descent(3, "closest", soft=(0.6, 0.15))
+    )
+    witnesses.plan.rugged = bool((descent > 2 * first).sum() >= count / 2)
+
+    (queries,) = witnesses.removed(RandomWindows(_QUERIES))
+    if (queries > 1.2 * descent + _TRIFLE).sum() >= max(2, count / 4):
+        witnesses.report("gradient_free_stronger", wary=True)
+        if (queries > 2 * descent + _TRIFLE).sum() >= 0.75 * count:
+            witnesses.give_up_on_gradients()
+    elif descent.max() < 1:
+        span = float(differences.scale(region).max())
+        everywhere = Region(region.space, Linf(), span, region.origin)
+        (unbounded,) = witnesses.removed(Descent(10, size=0.5, soft=(1, 1)), region=everywhere)
+        if unbounded.max() < 1:
+            witnesses.report("unbounded_attack_fails", wary=True)

@@ -1,0 +1,86 @@
+"""The few samples on which a model is examined, and the small trials that checks put them to."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from robaudit.attacks.base import Attack, Round
+from robaudit.chance import Chance
+from robaudit.diagnose import differences, outputs
+from robaudit.gradients.oracle import Oracle, Reading
+from robaudit.search.cascade import Cascade
+from robaudit.search.ledger import Ledger
+from robaudit.search.loop import Oracles
+from robaudit.search.meter import Meter
+from robaudit.search.result import Result
+from robaudit.search.rig import Rig
+from robaudit.search.trials import Subjects
+from robaudit.threat.goal import Goal
+from robaudit.threat.predicates import Case, Misclassified
+from robaudit.threat.region import Region
+
+
+class Witnesses:
+    """Checks amend `plan`, and `report` what they find."""
+
+    def __init__(self, rig: Rig, region: Region, clean: Tensor, seed: int) -> None:
+        self.rig, self.plan, self.region, self.clean, self.seed = rig, rig.plan, region, clean, seed
+        self.codes: list[str] = []
+        self.names = [str(row) for row in range(len(clean))]
+        self.points = differences.inside(region, Chance(seed, self.names, "point"))
+        if self.plan.kind == "logits" and outputs.are_probabilities(clean):
+            self.plan.kind = "probabilities"
+            self.report("outputs_are_probabilities")
+        # With its own predictions as labels, every witness is fit to attack whatever the threat.
+        case = Case(clean.argmax(dim=1), None, [], self.plan.kind)
+        self.goal = Goal(Misclassified(), case, case.labels)
+        self.measure(case.scores(clean))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def measure(self, clean_scores: Tensor) -> None:
+        self.clean_scores, self.goal = clean_scores, self.goal.measured_in(clean_scores)
+
+    def report(self, code: str, *, wary: bool = False, distrust: bool = False) -> None:
+        self.codes.append(code)
+        self.plan.wary |= wary
+        self.plan.distrust += [code] * distrust
+
+    def give_up_on_gradients(self) -> None:
+        self.plan.gradient, self.plan.jitter, self.plan.stride = "estimated", 0.0, 0.0
+        self.report("gradient_unusable", distrust=True)
+
+    @cached_property
+    def reading(self) -> Reading:
+        """At `points`, by the gradient that has been chosen."""
+        return self.oracles().exact.read(self.points, self.goal)
+
+    def oracles(self) -> Oracles:
+        return self.rig.oracles(self.region, self.plan.widths[-1] if self.plan.widths else ())
+
+    def outputs(self, points: Tensor) -> Tensor:
+        return self.rig.judge.outputs(self.region.space.unflatten(points))
+
+    def agreement(self, oracle: Oracle, steps: Sequence[Tensor] = ()) -> differences.Agreement:
+        steps = steps or differences.ladder(self.region)
+        chance = Chance(self.seed, self.names, "direction")
+        return differences.agreement(oracle, self.points, steps, self.goal, chance)
+
+    def removed(self, *attacks: Attack, region: Region | None = None) -> list[Tensor]:
+        """The share of each margin that is gone after each of `attacks` in turn, up to all."""
+        rows = torch.arange(len(self), device=self.points.device)
+        # These trials are dropped, so any gradient and loss will do for their records.
+        clean = replace(self.reading, scores=self.clean_scores)
+        subjects = Subjects(rows, region or self.region, self.goal, self.goal.unit, clean)
+        ledger = Ledger(subjects, self.rig.judge, self.names, [Result() for _ in self.names])
+        whole, shares = ledger.triage.margin, []
+        for attack in attacks:
+            cascade = Cascade([Round("checks", attack)], self.oracles(), self.seed)
+            cascade.run(ledger, Meter(self.rig.classifier.passes))
+            share = (1 - ledger.triage.margin / whole).nan_to_num(1).clamp(max=1)
+            shares.append(share.masked_fill(~ledger.open, 1))
+        return shares

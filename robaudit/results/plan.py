@@ -1,0 +1,38 @@
+"""How the search is set up for one model. It is stored, so that every shard follows the same."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from robaudit.results.records import Cost, Finding
+
+
+class Plan(Struct, kw_only=True):
+    kind: str  # what the outputs really are: logits, probabilities or log_probabilities
+    batch_size: int
+    shard_size: int = 1
+    draws: int = 1  # gradients averaged for each step; above 1, the model is randomized
+    gradient: Literal["native", "traced", "estimated"] = "native"
+    tap: int = 0  # operations from the end of a trace to the scores before they were squashed
+    jitter: float = 0.0  # gradients are averaged over input noise of this share of epsilon
+    blocks: int = 1  # how many finite differences an estimated gradient takes
+    widths: list[list[float]] = []  # for each epsilon, how far it moves each activation layer
+    copy: Literal["original", "float32", "bfloat16"] = "original"
+    affine: bool = False
+    rugged: bool = False  # descents keep gaining long after their first step
+    wary: bool = False  # prune late, and search without gradients too
+    blind: bool = False  # the predicate does not say how far a success is, so prune nothing
+    stride: float = 0.0  # of the finite difference that checks a sample's gradient; 0: no check
+    usual_error: float = 0.0  # of that difference, on this model
+    error_limit: float = 1.0  # above which a repaired gradient is not believed
+    distrust: list[str] = []  # codes of the findings that make every survivor inconclusive
+
+
+class Examination(Struct):
+    plan: Plan
+    findings: list[Finding]
+    cost: Cost
+
+    @property
+    def trusted(self) -> bool:
+        return not self.plan.distrust

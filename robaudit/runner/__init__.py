@@ -1,0 +1,1 @@
+"""From a spec to a run folder: checkpoints, shards, resuming and engines."""

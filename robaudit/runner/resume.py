@@ -1,0 +1,51 @@
+"""Whether a stored answer may be built on."""
+
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from robaudit.errors import InputError
+from robaudit.results import store
+from robaudit.results.plan import Examination
+from robaudit.results.records import Answer, Record
+from robaudit.runner.audit_folder import AuditFolder
+from robaudit.runner.subject import Subject
+
+REPLAYED = 8
+TOLERANCE = 1e-3  # of the largest output: other hardware and batch sizes round differently
+
+
+class Replay:
+    """Digests miss what a model reads for itself, such as a library's code or a config file."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.examination: Examination | None = None  # of the first folder that was trusted
+        self._answers: list[Answer] = []
+
+    def first_trusted(self, candidates: list[Path]) -> AuditFolder | None:
+        for path in candidates:
+            with suppress(InputError):  # a damaged folder is set aside like any earlier answer
+                folder = AuditFolder(path, self.subject.samples)
+                examination = store.read_json(path / store.EXAMINATION, Examination)
+                if folder.done and self._agrees(path, examination):
+                    self.examination = self.examination or examination
+                    return folder
+        return None
+
+    def _agrees(self, path: Path, examination: Examination) -> bool:
+        if examination.plan.draws > 1:
+            return True
+        stored = [record.clean for record in islice(store.read_records(path, Record), REPLAYED)]
+        if len(self._answers) < len(stored):
+            self._answers = self.subject.auditor.answers(range(len(stored)), examination.plan)
+        return all(map(_alike, stored, self._answers))
+
+
+def _alike(old: Answer, new: Answer) -> bool:
+    was, now = (np.array(answer.outputs, dtype=float) for answer in (old, new))
+    now[~np.isfinite(now)] = np.nan  # as it would be stored
+    slack = TOLERANCE * np.nanmax(np.abs(was), initial=0)
+    return was.shape == now.shape and np.allclose(was, now, rtol=0, atol=slack, equal_nan=True)

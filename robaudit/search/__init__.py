@@ -1,0 +1,1 @@
+"""Runs attacks against a model, and keeps account of what they find."""

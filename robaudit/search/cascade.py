@@ -1,0 +1,80 @@
+"""Runs rounds of attack, each on the samples that the ones before it left in reach."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle, repeat
+from math import inf
+
+import torch
+from torch import Tensor
+
+from robaudit.attacks.base import Round
+from robaudit.attacks.cascade import EXACT
+from robaudit.chance import Chance
+from robaudit.search.ledger import Ledger
+from robaudit.search.loop import Oracles, search
+from robaudit.search.meter import Meter
+
+# A search holds this many batches of jobs, and packs those that are left into full batches again
+# at each step. More would leave a CPU's cache.
+_BATCHES_IN_A_WAVE = 2
+
+
+@dataclass
+class Cascade:
+    rounds: Sequence[Round]
+    oracles: Oracles
+    seed: int
+    weights: Tensor | None = None  # [classes, elements], where the model is affine
+
+    def run(
+        self, ledger: Ledger, meter: Meter, advance: Callable[[float], None] = lambda _: None
+    ) -> None:
+        """`advance` gets shares of the work, which add up to one."""
+        effort = sum(round.effort for round in self.rounds)
+        for number, round in enumerate(self.rounds):
+            with meter.stage(round.stage):
+                samples, ways = self._jobs(round, ledger)
+                waves = list(_waves(samples, _BATCHES_IN_A_WAVE * self.oracles.fast.batches.size))
+                for wave in waves:
+                    self._search(
+                        number, samples[wave], None if ways is None else ways[wave], ledger
+                    )
+                    advance(round.effort / effort / len(waves))
+                if not waves:
+                    advance(round.effort / effort)
+                ledger.triage.close_round(samples, ways)
+
+    def _search(self, number: int, samples: Tensor, ways: Tensor | None, ledger: Ledger) -> None:
+        round = self.rounds[number]
+        jobs = zip(
+            samples.tolist(),
+            repeat(None) if ways is None else ways.tolist(),
+            cycle(range(round.restarts)),
+        )
+        names = [f"{ledger.names[sample]}/{way}/{restart}" for sample, way, restart in jobs]
+        chance = Chance(self.seed, names, f"{round.stage}/{number}")
+        search(round, samples, ways, ledger, self.oracles, chance)
+
+    def _jobs(self, round: Round, ledger: Ledger) -> tuple[Tensor, Tensor | None]:
+        if round is not EXACT or self.weights is None:
+            return ledger.triage.jobs(round, ledger.open)
+        # Every class that the closed form cannot rule out, however low it ranks.
+        region, labels = ledger.subjects.region, ledger.subjects.goal.case.labels
+        known, place = labels.unique(return_inverse=True)
+        dual = torch.cdist(self.weights[known], self.weights, p=region.norm.dual_order)[place]
+        gaps = ledger.triage.clean_gaps.masked_fill(~ledger.open[:, None], inf)
+        samples, ways = (gaps <= 1.001 * region.radius * dual).nonzero(as_tuple=True)
+        return samples, ways
+
+
+def _waves(samples: Tensor, size: int) -> Iterator[slice]:
+    """Slices of about `size` jobs that never part one sample's, so `size` changes no result."""
+    if not len(samples):
+        return
+    even = -(-len(samples) // -(-len(samples) // size))
+    start = 0
+    for end in torch.unique_consecutive(samples, return_counts=True)[1].cumsum(0).tolist():
+        if end - start >= even or end == len(samples):
+            yield slice(start, end)
+            start = end

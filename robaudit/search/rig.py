@@ -1,0 +1,73 @@
+"""Sets up the judge and the search's views of one classifier, as a plan says."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from robaudit.batches import Batches
+from robaudit.classifier import Classifier
+from robaudit.gradients.accelerate import fast_copy
+from robaudit.gradients.oracle import EstimatedOracle, Oracle, TracedOracle
+from robaudit.results.plan import Plan
+from robaudit.search.loop import Oracles
+from robaudit.threat.region import Region, Space
+from robaudit.verify import Judge
+
+
+class Rig:
+    def __init__(self, classifier: Classifier, plan: Plan, example: Tensor) -> None:
+        self.classifier, self.plan, self.example = classifier, plan, example
+        self.batches = Batches(plan.batch_size)
+        self._copies: dict[bool, Callable[[Tensor], Tensor]] = {}
+
+    @property
+    def judge(self) -> Judge:
+        return Judge(self.classifier, self.batches, randomized=self.plan.draws > 1)
+
+    def native(self, space: Space, precision: str = "original") -> Oracle:
+        model: Callable[[Tensor], Tensor] = self.classifier
+        if precision != "original":
+            reduced = precision == "bfloat16"
+            if reduced not in self._copies:
+                self._copies[reduced] = fast_copy(self.classifier, self.example, reduced)
+            model = self._copies[reduced]
+        return Oracle(model, self.classifier.passes, space, self.batches, self.plan.draws)
+
+    def traced(self, space: Space) -> TracedOracle:
+        return TracedOracle(**vars(self.native(space)), tap=self.plan.tap)
+
+    def oracles(
+        self, region: Region, widths: Sequence[float] = (), traced: bool = False
+    ) -> Oracles:
+        """`traced` asks for that even where the plan does not."""
+        plan, space = self.plan, region.space
+        if plan.gradient == "estimated":
+            # Long enough to cross a step of any 8-bit rounding inside the model.
+            stride = max(
+                region.spread, min(region.radius, (space.bounds[1] - space.bounds[0]) / 128)
+            )
+            exact = fast = EstimatedOracle(
+                **vars(self.native(space)), blocks=plan.blocks, stride=stride
+            )
+            return Oracles(exact, fast)
+        if traced or plan.gradient == "traced":
+            views: list[Oracle] = [self.traced(space)] * 2
+        else:
+            full = "float32" if plan.copy == "bfloat16" else plan.copy
+            views = [self.native(space, precision) for precision in (full, plan.copy)]
+        jitter = plan.jitter * region.spread
+        return Oracles(*(replace(view, widths=widths, jitter=jitter) for view in views))
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """Of an affine model: each class's gradient."""
+        with torch.enable_grad():
+            point = self.example[:1].clone().requires_grad_()
+            outputs = self.classifier(point)[0]
+            scores = outputs.log() if self.plan.kind == "probabilities" else outputs
+            rows = [torch.autograd.grad(score, point, retain_graph=True)[0] for score in scores]
+        self.classifier.passes.backward += len(rows)
+        return torch.cat(rows).flatten(1).double()

@@ -1,0 +1,71 @@
+"""Decides, from each sample's own history, which of its ways to succeed are worth more work."""
+
+from math import inf
+
+import torch
+from torch import Tensor
+
+from robaudit.attacks.base import Round
+from robaudit.threat.predicates import CLOSED
+
+# A sample's reach is judged by this many of its nearest ways; far ones may swing wildly.
+_NEAREST = 10
+# Two rounds agree on a way if their gaps differ by less than this share of what is left.
+_ALIKE = 0.25
+
+
+class Triage:
+    """Tensors are [samples, ways] or [samples]. Only ratios of gaps matter, never their scale."""
+
+    def __init__(self, clean_gaps: Tensor) -> None:
+        self.clean_gaps = clean_gaps
+        self.lowest = clean_gaps  # over all the rounds so far
+        self.found = torch.full_like(clean_gaps, inf)  # in the round under way
+        self.agreed = torch.zeros_like(clean_gaps)  # rounds in a row that ended much alike
+        self.promise = torch.zeros_like(self.margin)  # how much more the last round suggests
+        self.rounds = 0
+
+    @property
+    def margin(self) -> Tensor:
+        return self.lowest.amin(dim=1)
+
+    @property
+    def reach(self) -> Tensor:
+        """The most that the gap of any near way has been lowered."""
+        ways = min(_NEAREST, self.clean_gaps.shape[1])
+        gaps, nearest = self.clean_gaps.topk(ways, dim=1, largest=False)
+        return (gaps - self.lowest.gather(1, nearest)).amax(dim=1)
+
+    def jobs(self, round: Round, among: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Each job's sample, in order, and its way if the round aims at one."""
+        reach = self.reach
+        # Where nothing has moved there is no evidence of distance, so nothing is pruned.
+        bar = torch.where(reach > 0, round.within * reach + self.promise, inf)
+        count = min(max(round.ways, 1), self.lowest.shape[1])
+        gaps, nearest = self.lowest.topk(count, dim=1, largest=False)
+        near = (gaps[:, :1] if round.survey else gaps) <= bar[:, None]
+        chosen = near & (gaps < CLOSED / 2) & among[:, None]
+        chosen &= self.agreed.gather(1, nearest) < round.enough
+        samples, places = chosen.nonzero().repeat_interleave(round.restarts, dim=0).unbind(1)
+        return samples, nearest[samples, places] if round.ways else None
+
+    def observe(self, samples: Tensor, gaps: Tensor) -> None:
+        self.found.scatter_reduce_(0, samples[:, None].expand_as(gaps), gaps, "amin")
+
+    def close_round(self, samples: Tensor, ways: Tensor | None) -> None:
+        """Weighs what a round found against what was known before it."""
+        known, margin, reach = self.lowest, self.margin, self.reach
+        found, self.found = self.found, torch.full_like(self.found, inf)
+        self.lowest = known.minimum(found)
+        self.rounds += 1
+        if self.rounds == 1:
+            return
+        # A search that is still gaining is not yet evidence.
+        promise = margin - self.margin
+        if ways is None:  # on leaving flat ground, gains grow for a while
+            growth = (self.reach / reach).nan_to_num(1, 1)
+            promise = promise.maximum(1.5 * growth * (self.reach - reach))
+        else:
+            alike = ((found - known).abs() < _ALIKE * self.lowest)[samples, ways]
+            self.agreed[samples, ways] = (self.agreed[samples, ways] + 1) * alike
+        self.promise[samples] = promise[samples]

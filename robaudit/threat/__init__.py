@@ -1,0 +1,1 @@
+"""What an attacker may do, and what counts as a success."""
