@@ -50,6 +50,7 @@ class Round:
     within: float = inf  # the greatest margin left, over the margin removed, that is worth a job
     ways: int = 0  # up to this many jobs a sample, each with its own way; 0: one, for the nearest
     restarts: int = 1  # jobs for each way, side by side
+    estimated: bool = False  # whether its gradients come from outputs alone
     survey: bool = False  # a sample with one way in reach gets jobs for the far ones too
     enough: float = inf  # skip a way on which this many rounds in a row have ended alike
 

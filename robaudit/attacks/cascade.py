@@ -52,11 +52,12 @@ WITHOUT_GRADIENTS = (
     Round("square", RandomWindows(1000, area=0.1, resume=True), within=0.15),
 )
 
-# Where each gradient costs a query for every block of the input.
+# Where gradients cannot be believed. An estimated one costs a query for each block of the input.
+FIRST_ESTIMATE = Round("estimate", Vertex(1), estimated=True)
 FROM_OUTPUTS = (
-    Round("estimate", Descent(0, "closest")),
-    Round("estimate", Descent(2, "closest", size=1), within=0.3),
-    Round("estimate", Vertex(1), within=0.3, ways=3),
+    Round("estimate", Descent(0, "closest"), estimated=True),
+    Round("estimate", Descent(2, "closest", size=1), within=0.3, estimated=True),
+    Round("estimate", Vertex(1), within=0.2, ways=3, estimated=True),
     Round("square", RandomWindows(1000)),
     Round("square", RandomWindows(2000, area=0.1, resume=True), within=0.3),
 )

@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 
+from robaudit.attacks import cascade
 from robaudit.attacks.base import Round
-from robaudit.attacks.cascade import EXACT, FROM_OUTPUTS, LONG_WALKS, WITHOUT_GRADIENTS, patient
 from robaudit.results.plan import Plan
 
 
 def schedule(asked: Sequence[Round], plan: Plan, wary: bool) -> tuple[Round, ...]:
+    if plan.gradient == "estimated":  # then the probe was the first estimate
+        return cascade.FROM_OUTPUTS
     rounds = tuple(asked)
-    aimed = [at for at, round in enumerate(rounds) if round.ways]
-    if plan.rugged and aimed:
-        rounds = rounds[: aimed[0]] + LONG_WALKS + rounds[aimed[0] :]
-    if plan.gradient == "estimated":
-        rounds = FROM_OUTPUTS
-    elif wary:
-        rounds = patient(rounds, 3) + WITHOUT_GRADIENTS
-    if plan.affine and aimed:
-        rounds += (EXACT,)
-    return patient(rounds, 1e9) if plan.blind else rounds
+    # Only attacks that go class by class are extended: a plain PGD stays what it was asked to be.
+    aimed = next((at for at, round in enumerate(rounds) if round.ways), None)
+    if plan.rugged and aimed is not None:
+        rounds = rounds[:aimed] + cascade.LONG_WALKS + rounds[aimed:]
+    if wary or plan.blind:
+        rounds = cascade.patient(rounds, 1e9 if plan.blind else 3)
+    if plan.affine and aimed is not None:
+        rounds += (cascade.EXACT,)
+    if "gradient_unusable" in plan.distrust:
+        return (*rounds, cascade.FIRST_ESTIMATE, *cascade.FROM_OUTPUTS)
+    return rounds + cascade.WITHOUT_GRADIENTS if wary else rounds

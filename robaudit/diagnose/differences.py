@@ -37,6 +37,7 @@ class Agreement:
 
     error: Tensor  # at its best stride; infinite where there was nothing to compare
     stride: Tensor
+    gradient: Tensor
     size: Tensor  # of the gradient
     connected: bool = True
 
@@ -51,6 +52,10 @@ class Agreement:
 
     def wrong(self, limit: float) -> Tensor:
         return (self.error > limit) & ~self.flat & (~self.dead | (not self.connected))
+
+    def departs_from(self, other: "Agreement") -> Tensor:
+        mine, theirs = self.gradient * self.size[:, None], other.gradient * other.size[:, None]
+        return ~((mine - theirs).abs().mean(dim=1) <= CLOSE / 4 * self.size)
 
     def fault(self, rows: Tensor) -> str:
         """The finding that describes those rows."""
@@ -102,7 +107,7 @@ def agreement(
     except (InputError, RuntimeError) as failure:  # the model ran before, without a gradient
         if is_out_of_memory(failure):
             raise
-        return Agreement(error, stride, torch.zeros_like(error), connected=False)
+        return Agreement(error, stride, torch.zeros_like(points), torch.zeros_like(error), connected=False)
 
     signs = chance.signs(_DIRECTIONS, points.shape[1], like=points)
     rows = torch.arange(len(points), device=points.device)
@@ -115,7 +120,8 @@ def agreement(
             break
         if oracle.draws == 1:  # a randomized model repeats its noise only for the same batch
             rows = (error > CLOSE).nonzero()[:, 0]
-    return Agreement(error, stride, reading.size, oracle.passes.backward > backward)
+    connected = oracle.passes.backward > backward
+    return Agreement(error, stride, reading.gradient, reading.size, connected)
 
 
 def spot_error(oracle: Oracle, subjects: Subjects, stride: float, chance: Chance) -> Tensor:

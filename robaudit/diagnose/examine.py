@@ -27,15 +27,13 @@ def examine(
         return plan.distrust
     _check_calls(witnesses)
     repair.choose_gradient(witnesses, threat.predicate.ordinal)
-    for check in (
-        lambda: shortcuts.calibrate_softening(witnesses, threat.epsilons),
-        lambda: shortcuts.choose_copy(witnesses, precision, sizes.products),
-        lambda: shortcuts.check_affine(witnesses),
-        lambda: repair.check_at_scale(witnesses),
-        lambda: post_sentinel(witnesses),
-    ):
-        if plan.gradient != "estimated" and pool.radius:
-            check()
+    if plan.gradient != "estimated" and pool.radius:
+        shortcuts.calibrate_softening(witnesses, threat.epsilons)
+    if not plan.distrust and pool.radius:
+        shortcuts.choose_copy(witnesses, precision, sizes.products)
+        shortcuts.check_affine(witnesses)
+        repair.check_at_scale(witnesses)
+        post_sentinel(witnesses)
     if isinstance(threat.predicate, Python):
         case = witnesses.goal.case
         case = replace(case, targets=case.labels) if threat.targeted else case

@@ -43,23 +43,26 @@ def check_at_scale(witnesses: Witnesses) -> None:
         return
     spread = differences.scale(region).sign() * region.spread
 
-    def useless(share: float) -> bool:
+    def error(share: float) -> float:
         errors = witnesses.agreement(witnesses.oracles().exact, [share * spread]).error
-        return bool(errors.median() > _USELESS)
+        return float(errors.nan_to_num(posinf=0).median())
 
-    if not useless(1 / 4):
-        return
-    step = Descent(1, "random", soft=(1, 1))
-    (plain,) = witnesses.removed(step)
+    if error(1 / 4) > SOUND and try_jitter(witnesses) and error(1) > _USELESS:
+        witnesses.report("gradient_unusable", distrust=True)
+
+
+def try_jitter(witnesses: Witnesses) -> bool:
+    """Averages gradients over input noise from now on, if that makes descent clearly stronger."""
+    plan, attack = witnesses.plan, Descent(3, soft=(0.6, 0.15))
+    (plain,) = witnesses.removed(attack)
     plan.jitter = 0.5
-    (averaged,) = witnesses.removed(step)
-    if (averaged > 1.3 * plain).sum() <= len(witnesses) / 2:
+    (averaged,) = witnesses.removed(attack)
+    if (averaged > 1.2 * plain).sum() < len(witnesses) / 2:
         plan.jitter = 0.0
-        return
+        return False
     plan.stride = 0.0
     witnesses.report("gradient_noisy", wary=True)
-    if useless(1):
-        witnesses.give_up_on_gradients()
+    return True
 
 
 def _mended(native: Agreement, witnesses: Witnesses) -> Agreement:
@@ -68,7 +71,7 @@ def _mended(native: Agreement, witnesses: Witnesses) -> Agreement:
     if not off.any():
         return native
     traced = witnesses.agreement(witnesses.rig.traced(witnesses.region.space))
-    mended = off & (traced.error < native.error / 2)
+    mended = off & (traced.error < native.error / 2) & traced.departs_from(native)
     mended |= ~(native.size > 0) & (traced.size > 0)
     if not mended.any():
         return native
@@ -97,7 +100,9 @@ def _weigh(found: Agreement, witnesses: Witnesses) -> None:
     if found.flat.all():
         witnesses.report("flat_outputs", wary=True, distrust=True)
     elif found.wrong(limit).sum() > few or sound.sum() < few:
-        witnesses.give_up_on_gradients()
+        witnesses.report("gradient_unusable", distrust=True)
+        if not (found.size > 0).any():  # a doubtful gradient is still worth trying first
+            plan.gradient = "estimated"
     elif plan.draws == 1 and not witnesses.rig.classifier.rounds:
         plan.stride = STRIDES[int(torch.mode(found.stride[sound]).values)]
         plan.usual_error = float(found.error[sound].median())

@@ -3,10 +3,12 @@
 from robaudit.attacks.descent import Descent
 from robaudit.attacks.square import RandomWindows
 from robaudit.diagnose import differences
+from robaudit.diagnose.repair import try_jitter
 from robaudit.diagnose.witnesses import Witnesses
 from robaudit.threat.norms import Linf
 from robaudit.threat.region import Region
 
+_DESCENTS = Descent(1, soft=(0.5, 0.5)), Descent(3, "closest", soft=(0.6, 0.15))
 _QUERIES = 8
 _TRIFLE = 0.01  # of a margin
 
@@ -18,16 +20,16 @@ def post_sentinel(witnesses: Witnesses) -> None:
     ).sum() >= 0.75 * count:
         witnesses.report("broken_by_noise")
 
-    first, descent = witnesses.removed(
-        Descent(1, soft=(0.5, 0.5)), Descent(3, "closest", soft=(0.6, 0.15))
-    )
+    first, descent = witnesses.removed(*_DESCENTS)
     witnesses.plan.rugged = bool((descent > 2 * first).sum() >= count / 2)
 
     (queries,) = witnesses.removed(RandomWindows(_QUERIES))
     if (queries > 1.2 * descent + _TRIFLE).sum() >= max(2, count / 4):
         witnesses.report("gradient_free_stronger", wary=True)
-        if (queries > 2 * descent + _TRIFLE).sum() >= 0.75 * count:
-            witnesses.give_up_on_gradients()
+        if not witnesses.plan.jitter and try_jitter(witnesses):
+            _, descent = witnesses.removed(*_DESCENTS)
+        if (queries > 1.5 * descent + _TRIFLE).sum() > count / 2:
+            witnesses.report("gradient_unusable", distrust=True)
     elif descent.max() < 1:
         span = float(differences.scale(region).max())
         everywhere = Region(region.space, Linf(), span, region.origin)

@@ -36,7 +36,7 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
 
 def choose_copy(witnesses: Witnesses, precision: str, products: float) -> None:
     plan = witnesses.plan
-    if precision == "original" or plan.gradient != "native" or plan.draws > 1 or plan.distrust:
+    if precision == "original" or plan.gradient != "native" or plan.draws > 1:
         return
     if not _agrees(witnesses, "float32", share=1e-3, cosine=0.99):
         return

@@ -46,13 +46,9 @@ class Witnesses:
         self.clean_scores, self.goal = clean_scores, self.goal.measured_in(clean_scores)
 
     def report(self, code: str, *, wary: bool = False, distrust: bool = False) -> None:
-        self.codes.append(code)
+        self.codes += [code] * (code not in self.codes)
         self.plan.wary |= wary
-        self.plan.distrust += [code] * distrust
-
-    def give_up_on_gradients(self) -> None:
-        self.plan.gradient, self.plan.jitter, self.plan.stride = "estimated", 0.0, 0.0
-        self.report("gradient_unusable", distrust=True)
+        self.plan.distrust += [code] * (distrust and code not in self.plan.distrust)
 
     @cached_property
     def reading(self) -> Reading:

@@ -120,15 +120,16 @@ class TracedOracle(Oracle):
     def forward(
         self, batch: Tensor, case: Case, mode: AbstractContextManager = _PLAIN
     ) -> tuple[Tensor, Tensor]:
-        if not (batch.requires_grad or self.tap):
+        smooth = getattr(self.model, "smooth", False)
+        if not (batch.requires_grad or self.tap or smooth):
             return super().forward(batch, case)
         tape = Tape(self.model, batch)
         self.passes.forward += len(batch)
-        with mode:
-            result = tape.replay(batch, self.tap)
-        if not self.tap:
-            return tape.output, case.scores(result)
-        return tape.output, as_logits(result, len(batch)).log_softmax(dim=1)
+        with torch.enable_grad(), mode:  # what has a gradient is what a replay can smooth
+            leaf = batch if batch.requires_grad else batch.detach().requires_grad_()
+            result = tape.replay(leaf, self.tap, smooth)
+        scores = as_logits(result, len(batch)).log_softmax(1) if self.tap else case.scores(result)
+        return tape.output, scores
 
     def scores(self, points: Tensor, goal: Goal, outputs: Tensor) -> Tensor:
         return self._heard(points, goal)[1] if self.tap else goal.case.scores(outputs)

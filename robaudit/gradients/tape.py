@@ -66,8 +66,11 @@ class Tape(TorchDispatchMode):
         self.calls.append(Call(func, args, kwargs, result))
         return result
 
-    def replay(self, points: Tensor, skipped: int = 0) -> Tensor:
-        """The output for `points`, or the result of the call before the last `skipped`."""
+    def replay(self, points: Tensor, skipped: int = 0, smooth: bool = False) -> Tensor:
+        """The output for `points`, or the result of the call before the last `skipped`.
+
+        Gradients pass straight through rounding; with `smooth`, the values do too.
+        """
         shadows, connected = {id(self.input): points}, [points]
 
         def shadow(recorded: Tensor) -> Tensor:
@@ -79,7 +82,7 @@ class Tape(TorchDispatchMode):
 
         calls = self.calls[: len(self.calls) - skipped]
         for call in calls:
-            result = _run(call, *tree_map_only(Tensor, shadow, (call.args, call.kwargs)))
+            result = _run(call, *tree_map_only(Tensor, shadow, (call.args, call.kwargs)), smooth)
             for recorded, value in zip(_tensors(call.result), _tensors(result), strict=True):
                 shadows[id(recorded)] = value = _bridged(value, connected)
                 if value.grad_fn is not None:
@@ -118,14 +121,16 @@ class Tape(TorchDispatchMode):
         return products / len(self.input), max(largest, self.input.numel()) / len(self.input)
 
 
-def _run(call: Call, args: tuple, kwargs: dict) -> Any:
+def _run(call: Call, args: tuple, kwargs: dict, smooth: bool) -> Any:
     if call.name in _FLAT or kwargs.get("rounding_mode"):
         args = tree_map_only(Tensor, Tensor.detach, args)
     if call.name not in _STRAIGHT_THROUGH or not args[0].requires_grad:
         return call.op(*args, **kwargs)
     x = args[0]
+    if smooth or call.name == "detach":
+        return x
     result = call.op(x.detach(), *args[1:], **kwargs)
-    return x if call.name == "detach" or call.op._schema.is_mutable else result + (x - x.detach())
+    return x if call.op._schema.is_mutable else result + (x - x.detach())
 
 
 def _finite_only(gradients: tuple, _: tuple) -> tuple:

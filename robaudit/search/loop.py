@@ -35,9 +35,12 @@ class Jobs(Rows):
 class Oracles:
     exact: Oracle
     fast: Oracle
+    estimated: Oracle
 
     def at(self, round: Round, index: int) -> Oracle:
         """Near misses, and the last fifth of any long attack, need full precision."""
+        if round.estimated:
+            return self.estimated
         finishing = round.attack.steps >= 10 and index >= 0.8 * round.attack.steps
         return self.exact if round.within <= _EXACT_WITHIN or finishing else self.fast
 

@@ -44,22 +44,19 @@ class Rig:
     ) -> Oracles:
         """`traced` asks for that even where the plan does not."""
         plan, space = self.plan, region.space
+        # Long enough to cross a step of any 8-bit rounding inside the model.
+        stride = max(region.spread, min(region.radius, (space.bounds[1] - space.bounds[0]) / 128))
+        estimated = EstimatedOracle(**vars(self.native(space)), blocks=plan.blocks, stride=stride)
         if plan.gradient == "estimated":
-            # Long enough to cross a step of any 8-bit rounding inside the model.
-            stride = max(
-                region.spread, min(region.radius, (space.bounds[1] - space.bounds[0]) / 128)
-            )
-            exact = fast = EstimatedOracle(
-                **vars(self.native(space)), blocks=plan.blocks, stride=stride
-            )
-            return Oracles(exact, fast)
+            return Oracles(estimated, estimated, estimated)
         if traced or plan.gradient == "traced":
             views: list[Oracle] = [self.traced(space)] * 2
         else:
             full = "float32" if plan.copy == "bfloat16" else plan.copy
             views = [self.native(space, precision) for precision in (full, plan.copy)]
         jitter = plan.jitter * region.spread
-        return Oracles(*(replace(view, widths=widths, jitter=jitter) for view in views))
+        exact, fast = (replace(view, widths=widths, jitter=jitter) for view in views)
+        return Oracles(exact, fast, estimated)
 
     @cached_property
     def weights(self) -> Tensor:

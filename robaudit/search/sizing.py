@@ -39,7 +39,7 @@ class Sizes:
     def shard(self, plan: Plan, steps: float) -> int:
         """For an attack of `steps` on the average sample."""
         passes = {"native": 2, "traced": 3, "estimated": 2}[plan.gradient] * steps * plan.draws
-        passes += 2 * plan.blocks * (plan.gradient == "estimated")
+        passes += 2 * plan.blocks * ("gradient_unusable" in plan.distrust)
         held = 2**22 * (1 if self.device.type == "cpu" else 8) / self.elements
         return _between(2, min(held, 4 * self._work / (passes * self._pass)), 4096)
 

@@ -60,7 +60,7 @@ runtime: {device: cpu}
 """
 
 _context = multiprocessing.get_context("forkserver")
-_OURS = "batch", "cli", "display", "spec_file", "reports.html", "reports.terminal"
+_OURS = "runner.batch", "cli", "display", "spec_file", "reports.html", "reports.terminal"
 _context.set_forkserver_preload(["pytest", "scipy.special", *(f"robaudit.{n}" for n in _OURS)])
 
 
