@@ -48,10 +48,8 @@ class Descent(Attack):
     ) -> tuple[Tensor, State]:
         size = _LAST_SIZE + self.size * (1 + cos(pi * index / self.steps)) / 2
         trend = _average(state, "trend", reading.gradient, self.momentum, index)
-        if not region.norm.is_box:  # on a round ball, a step of one radius turns only 45 degrees
-            return delta.add(region.heading(trend, delta), alpha=2 * size), state
-        if not self.scaled:
-            return delta.add(trend.sign(), alpha=size * region.radius), state
+        if not (self.scaled and region.norm.is_box):
+            return delta.add(region.heading(trend, delta), alpha=size * region.norm.stride), state
         power = _average(state, "power", reading.gradient.square(), _MEMORY, index)
         return delta.addcdiv(trend, power.add(1e-24).sqrt_(), value=size * region.radius), state
 

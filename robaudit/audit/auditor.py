@@ -55,8 +55,9 @@ class Auditor:
         with meter.stage("checks"), self._steady("examine"):
             _, inputs = next(self._groups(range(min(_WITNESS_POOL, len(self.samples)))))
             sizes = Sizes(*Tape(self.classifier, inputs[:1]).size(), inputs[0].numel(), self.device)
-            # The same batches whatever the spec's, so that no finding depends on them.
-            plan = Plan(kind=self.classifier.output, batch_size=sizes.batch, blocks=sizes.blocks)
+            # The witnesses go in one batch, so that no finding depends on the spec's batch size.
+            batch = max(self.batch_size or sizes.batch, sizes.witnesses)
+            plan = Plan(kind=self.classifier.output, batch_size=batch, blocks=sizes.blocks)
             self._rig = rig = Rig(self.classifier, plan, inputs[:1])
             # Off any grid: these checks are about the model itself.
             domain = replace(self.samples.domain, whole=None)

@@ -6,6 +6,8 @@ from robaudit.attacks import cascade
 from robaudit.attacks.base import Round
 from robaudit.results.plan import Plan
 
+_WARY = 3
+
 
 def schedule(asked: Sequence[Round], plan: Plan, wary: bool) -> tuple[Round, ...]:
     if plan.gradient == "estimated":  # then the probe was the first estimate
@@ -15,8 +17,8 @@ def schedule(asked: Sequence[Round], plan: Plan, wary: bool) -> tuple[Round, ...
     aimed = next((at for at, round in enumerate(rounds) if round.ways), None)
     if plan.rugged and aimed is not None:
         rounds = rounds[:aimed] + cascade.LONG_WALKS + rounds[aimed:]
-    if wary or plan.blind:
-        rounds = cascade.patient(rounds, 1e9 if plan.blind else 3)
+    if (patience := max(plan.patience, _WARY if wary else 1)) > 1:
+        rounds = cascade.patient(rounds, patience)
     if plan.affine and aimed is not None:
         rounds += (cascade.EXACT,)
     if "gradient_unusable" in plan.distrust:

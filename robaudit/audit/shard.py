@@ -121,7 +121,8 @@ class ShardAudit:
             return advance(1)
         oracles = rig.oracles(region, plan.widths[level] if plan.widths else (), traced=repairing)
         rounds = schedule(self.rounds, plan, wary=plan.wary or repairing)
-        weights = rig.weights if plan.affine else None
+        by_class = ledger.triage.lowest.shape[1] > 1
+        weights = rig.weights if plan.affine and by_class else None
         Cascade(rounds, oracles, self.seed, weights).run(ledger, self.meter, advance)
         with self.meter.stage("closest"):
             ledger.judge_closest()

@@ -57,6 +57,10 @@ class Agreement:
         mine, theirs = self.gradient * self.size[:, None], other.gradient * other.size[:, None]
         return ~((mine - theirs).abs().mean(dim=1) <= CLOSE / 4 * self.size)
 
+    def mended_by(self, traced: "Agreement") -> Tensor:
+        better = (self.error > CLOSE / 2) & (traced.error < self.error / 2)
+        return better & traced.departs_from(self) | ~(self.size > 0) & (traced.size > 0)
+
     def fault(self, rows: Tensor) -> str:
         """The finding that describes those rows."""
         if not self.connected:
@@ -125,12 +129,13 @@ def agreement(
 
 
 def spot_error(oracle: Oracle, subjects: Subjects, stride: float, chance: Chance) -> Tensor:
-    """For one pass a row: the error of the clean gradient in one direction."""
+    """The error of the clean gradient, by one-sided differences at one stride."""
     region, clean = subjects.region, subjects.clean
-    move = chance.signs(region.origin.shape[1], like=region.origin).mul_(stride * scale(region))
-    moved = (move + region.origin).clamp_(region.space.low, region.space.high)
-    rise = oracle.look(moved, subjects.goal).drive - clean.drive
-    return _relative(rise[None], moved.sub_(region.origin)[None], clean)
+    moves = chance.signs(_DIRECTIONS, region.origin.shape[1], like=region.origin).transpose(0, 1)
+    ends = torch.addcmul(region.origin, moves, stride * scale(region))
+    ends.clamp_(region.space.low, region.space.high)
+    rises = torch.stack([oracle.look(end, subjects.goal).drive for end in ends]) - clean.drive
+    return _relative(rises, ends.sub_(region.origin), clean)
 
 
 def _error(oracle: Oracle, points: Tensor, moves: Tensor, goal: Goal, reading: Reading) -> Tensor:

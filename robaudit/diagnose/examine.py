@@ -9,7 +9,6 @@ from robaudit.diagnose.sentinel import post_sentinel
 from robaudit.diagnose.witnesses import Witnesses
 from robaudit.search.rig import Rig
 from robaudit.search.sizing import Sizes
-from robaudit.threat.predicates import Python
 from robaudit.threat.region import Region
 from robaudit.threat.threat import Threat
 
@@ -34,10 +33,9 @@ def examine(
         shortcuts.check_affine(witnesses)
         repair.check_at_scale(witnesses)
         post_sentinel(witnesses)
-    if isinstance(threat.predicate, Python):
-        case = witnesses.goal.case
-        case = replace(case, targets=case.labels) if threat.targeted else case
-        plan.blind = threat.predicate.ask(witnesses.clean, case).dtype == torch.bool
+    case = witnesses.goal.case
+    case = replace(case, targets=case.labels) if threat.targeted else case
+    plan.patience = max(threat.norm.patience, threat.predicate.patience(witnesses.clean, case))
     return witnesses.codes
 
 
@@ -47,7 +45,7 @@ def _call_witnesses(rig: Rig, pool: Region, count: int, seed: int) -> Witnesses 
         clean = rig.judge.outputs(pool.space.unflatten(region.origin))
         usable = clean.isfinite().all(dim=1).nonzero()[:, 0]
         if len(usable):
-            rows = usable[torch.arange(count) % len(usable)]
+            rows = usable[torch.arange(min(count, rig.batches.size)) % len(usable)]
             return Witnesses(rig, region[rows], clean[rows], seed)
     return None
 

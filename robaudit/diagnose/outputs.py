@@ -51,7 +51,8 @@ def find_tap(tape: Tape, scores: Tensor) -> tuple[int, bool]:
 
 def _ranks_alike(logits: Tensor, scores: Tensor) -> bool:
     ordered = scores.gather(1, logits.argsort(dim=1))
-    return bool((ordered.diff(dim=1) >= 0).all())
+    rises = ordered.diff(dim=1)
+    return bool((rises >= 0).all() and (rises > 0).any())
 
 
 def _is_affine(source: Tensor, result: Tensor) -> bool:

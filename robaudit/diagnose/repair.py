@@ -67,12 +67,10 @@ def try_jitter(witnesses: Witnesses) -> bool:
 
 def _mended(native: Agreement, witnesses: Witnesses) -> Agreement:
     """Takes the traced gradient if it mends any witness."""
-    off = native.error > CLOSE / 2
-    if not off.any():
+    if (native.error <= CLOSE / 2).all():
         return native
     traced = witnesses.agreement(witnesses.rig.traced(witnesses.region.space))
-    mended = off & (traced.error < native.error / 2) & traced.departs_from(native)
-    mended |= ~(native.size > 0) & (traced.size > 0)
+    mended = native.mended_by(traced)
     if not mended.any():
         return native
     witnesses.plan.gradient = "traced"

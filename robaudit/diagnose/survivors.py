@@ -27,12 +27,13 @@ class Checks:
         if not len(rows):
             return {}
         found = self._agreement(rows, self.rig.native(self.oracle.space))
-        dead = ledger.most_gradient[rows] == 0
-        if found.dead.any():  # honest where the model is flat there, and then a trace is dead too
-            dead |= found.dead & ~self._agreement(rows, self.rig.traced(self.oracle.space)).dead
+        # A flat spot is honest where a trace finds no slope either.
+        traced, mended = self.rig.traced(self.oracle.space), found.error < 0
+        if self._agreement(rows, traced, steps=0).departs_from(found).any():
+            mended = found.mended_by(self._agreement(rows, traced))
         faults = {
-            "gradient_wrong": found.wrong(SOUND),
-            "gradient_zero": dead,
+            "gradient_wrong": mended | found.wrong(SOUND),
+            "gradient_zero": mended & found.dead | (ledger.most_gradient[rows] == 0),
             "gradient_not_finite": ledger.least_gradient[rows].isnan(),
             "outputs_saturated": self._saturated()[rows],
         }
@@ -42,7 +43,9 @@ class Checks:
         """Marks the survivors for which even the best gradient cannot be believed."""
         ledger, plan = self.ledger, self.rig.plan
         lost = (ledger.most_gradient == 0) | ledger.least_gradient.isnan()
-        if not plan.tap:
+        if plan.tap:  # the logits were broken, so they were not what decides
+            lost |= ledger.triage.margin < -0.01 * ledger.subjects.goal.unit
+        else:
             lost |= self._saturated() & (ledger.triage.reach == 0)
         rows = self._suspects()
         if len(rows) and not plan.jitter:
@@ -66,7 +69,7 @@ class Checks:
         for part in self.rig.batches.slices(len(rows) if plan.stride else 0):
             subjects, chance = ledger.subjects[rows[part]], self._chance(rows[part], "spot")
             error = differences.spot_error(self.oracle, subjects, plan.stride, chance)
-            suspect[rows[part]] |= error > max(CLOSE, 5 * plan.usual_error)
+            suspect[rows[part]] |= error > max(CLOSE, 4 * plan.usual_error)
         return rows[suspect[rows]]
 
     def _saturated(self) -> Tensor:
@@ -75,13 +78,13 @@ class Checks:
             return torch.zeros_like(self.ledger.open)
         return (subjects.clean.scores == LOG_FLOOR).any(dim=1)
 
-    def _agreement(self, rows: Tensor, oracle: Oracle) -> Agreement:
+    def _agreement(self, rows: Tensor, oracle: Oracle, steps: int | None = None) -> Agreement:
         region, goal = self.ledger.subjects.region[rows], self.ledger.subjects.goal[rows]
         points = differences.inside(region, self._chance(rows, "point"))
-        steps = differences.ladder(region, first=self.rig.plan.stride)
+        ladder = differences.ladder(region, first=self.rig.plan.stride)[:steps]
         with differences.without_rounding(self.rig.classifier):
             return differences.agreement(
-                oracle, points, steps, goal, self._chance(rows, "direction")
+                oracle, points, ladder, goal, self._chance(rows, "direction")
             )
 
     def _chance(self, rows: Tensor, purpose: str) -> Chance:

@@ -161,7 +161,7 @@ def _describe(audit: AuditSummary, info: AuditInfo, tally: Tally, stages: list[s
     for key in (*recorded, "device", "versions", "plan", "spec"):
         setattr(audit, key, getattr(info, key))
     audit.passes = sum(info.costs.values(), Cost()).passes
-    guesses = tally.labels, tally.predictions, tally.correct.total(), len(info.class_names)
+    guesses = Counter(tally.labels), tally.predictions, tally.correct.total(), len(info.class_names)
     audit.findings = info.findings + near_chance(*guesses)
     audit.classes = [
         ClassSummary(

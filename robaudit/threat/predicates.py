@@ -63,6 +63,10 @@ class Predicate(Choice):
     def check(self, class_names: list[str]) -> None:
         """Raises InputError where this cannot apply to a model with these classes."""
 
+    def patience(self, outputs: Tensor, case: Case) -> float:
+        """How many times later than usual to prune. Meeting several conditions converges slowly."""
+        return 3.0
+
 
 class Misclassified(Predicate):
     name = "misclassified"
@@ -79,6 +83,9 @@ class Misclassified(Predicate):
 
     def loss(self, drive: Tensor) -> tuple[Tensor, Tensor]:
         return F.softplus(drive), drive.sigmoid()
+
+    def patience(self, outputs: Tensor, case: Case) -> float:
+        return 1.0
 
 
 class TargetReached(Predicate):
@@ -123,7 +130,7 @@ class OutsideTopK(Predicate):
         others = soft_max(nearest[:, :-1], blur).expand_as(behind)
         each = soft_max(torch.stack([behind, others], dim=1), blur)[:, 0]
         # For each of the leaders, the way is the same: all k of them pass.
-        return each.scatter(1, leaders[:, :-1], each.gather(1, leaders[:, -1:]).expand(-1, self.k))
+        return each.scatter(1, leaders[:, :-1], each.gather(1, leaders[:, -1:]).expand(-1, self.k - 1))
 
     def check(self, class_names: list[str]) -> None:
         if self.k >= len(class_names):
@@ -227,18 +234,22 @@ class Python(Predicate):
         return f"maximize progress toward the predicate {self.function.name}"
 
     def holds(self, outputs: Tensor, case: Case) -> Tensor:
-        said = self.ask(outputs, case)
+        said = self._ask(outputs, case)
         return said if said.dtype == torch.bool else said < 0
 
     def gaps(self, scores: Tensor, case: Case, blur: Tensor | None = None) -> Tensor:
-        said = self.ask((scores.exp() if case.kind == "probabilities" else scores).float(), case)
+        said = self._ask((scores.exp() if case.kind == "probabilities" else scores).float(), case)
         if said.dtype != torch.bool:
             return said[:, None].double()
         # A bool shows no way, so go on past the usual boundary, toward each class in turn.
         usual = Misclassified() if case.targets is None else TargetReached()
         return usual.gaps(scores, case, blur)
 
-    def ask(self, outputs: Tensor, case: Case) -> Tensor:
+    def patience(self, outputs: Tensor, case: Case) -> float:
+        blind = self._ask(outputs, case).dtype == torch.bool  # then no sample is known to be far
+        return 1e9 if blind else super().patience(outputs, case)
+
+    def _ask(self, outputs: Tensor, case: Case) -> Tensor:
         function = self.function.load()
         targets = () if case.targets is None else (case.targets,)
         remedy = "it must take (outputs, labels), and targets too where the goal is targeted"

@@ -19,6 +19,8 @@ class Norm(Choice):
     dual_order: ClassVar[float]
     # Whether the ball is itself a box, so that no element competes with another for the budget.
     is_box: ClassVar[bool] = False
+    patience: ClassVar[float] = 1.0  # how many times later than usual the cascade prunes
+    stride: ClassVar[float] = 1.0  # scales the cascade's steps to the shape of the ball
 
     def measure(self, rows: Tensor) -> Tensor:
         return torch.linalg.vector_norm(rows, self.order, dim=1, keepdim=True)

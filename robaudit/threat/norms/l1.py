@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from robaudit.threat.norms.base import TINY, Norm, bisect, room_along, unblocked
+from robaudit.threat.norms.base import Norm, bisect, room_along, unblocked
 
 
 class L1(Norm):
@@ -11,6 +11,8 @@ class L1(Norm):
     aliases = ("1", "l_1")
     order = 1
     dual_order = float("inf")
+    patience = 3.0  # each choice of a few elements is a local optimum
+    stride = 0.75
 
     def measure(self, rows: Tensor) -> Tensor:
         return rows.abs().sum(dim=1, keepdim=True)
@@ -51,12 +53,5 @@ class L1(Norm):
     def heading(
         self, gradient: Tensor, delta: Tensor, radius: float, below: Tensor, above: Tensor
     ) -> Tensor:
-        # The gradient itself, so long that its top elements cross their room: the projection
-        # then keeps only those, and gives up the elements that gain least.
-        free = unblocked(gradient, delta, below, above)
-        top = self.best_step(free, radius, below, above)
-        gain = (top * free).sum(dim=1, keepdim=True).clamp_(min=TINY)
-        return free.mul_(top.square_().sum(dim=1, keepdim=True) / gain).mul_(L1_STRIDE)
-
-
-L1_STRIDE = 1.0
+        # Onto the few elements that gain most; the projection gives up those that gain least.
+        return self.best_step(unblocked(gradient, delta, below, above), radius, below, above)

@@ -13,6 +13,7 @@ class L2(Norm):
     aliases = ("2", "l_2")
     order = 2
     dual_order = 2
+    stride = 2.0  # a step of one radius turns a point on the sphere by at most 45 degrees
 
     def steepest(self, gradient: Tensor) -> Tensor:
         # Scaled first, because the squares of a faint gradient underflow.
