@@ -46,6 +46,14 @@ LONG_WALKS = (
     Round("classes", Descent(14, "closest", 1.5, (0.5, 0.05)), within=0.6, ways=1),
 )
 
+# For a sparse norm: many short descents, each of which begins on other elements.
+SCATTERED = (
+    Round("refine", Descent(10, "random", 2, (0.5, 0.03)), within=0.6, ways=4),
+    Round("refine", Descent(12, "random", 2, (0.3, 0.02)), within=0.35, ways=3, restarts=3),
+    Round("refine", Descent(15, "random", 2, (0.15, 0.01)), within=0.2, ways=2, restarts=6),
+    Round("refine", Descent(25, "closest", 1, (0.1, 0.01)), within=0.1, ways=1),
+)
+
 # After a sign that gradients may mislead.
 WITHOUT_GRADIENTS = (
     Round("square", RandomWindows(100, area=0.2, resume=True), within=1.0),

@@ -14,6 +14,7 @@ from robaudit.threat.region import Region
 
 _LAST_SIZE = 0.01
 _MEMORY = 0.8
+_CELLS, _OPEN_SHARE = 200, 0.15
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,21 @@ class Descent(Attack):
         return ends[0] * (ends[1] / ends[0]) ** (index / max(1, self.steps - 1))
 
     def start(self, region: Region, closest: Tensor, chance: Chance) -> tuple[Tensor, State]:
-        if self.origin == "random":
+        if self.origin != "random":
+            return closest if self.origin == "closest" else torch.zeros_like(closest), {}
+        if not region.norm.is_sparse:
             return random_start(region, chance), {}
-        return closest if self.origin == "closest" else torch.zeros_like(closest), {}
+        # The first sparse step would wipe out a random point, so chance picks where it may go.
+        open_cells = chance.uniform(_CELLS, like=closest) < _OPEN_SHARE
+        return torch.zeros_like(closest), {"allowed": open_cells[:, region.space.blocks(_CELLS)]}
 
     def step(
         self, index: int, delta: Tensor, reading: Reading, state: State, region: Region
     ) -> tuple[Tensor, State]:
         size = _LAST_SIZE + self.size * (1 + cos(pi * index / self.steps)) / 2
         trend = _average(state, "trend", reading.gradient, self.momentum, index)
+        if "allowed" in state and index < self.steps / 4:
+            trend = trend * state["allowed"]
         if not (self.scaled and region.norm.is_box):
             return delta.add(region.heading(trend, delta), alpha=size * region.norm.stride), state
         power = _average(state, "power", reading.gradient.square(), _MEMORY, index)

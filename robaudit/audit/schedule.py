@@ -19,6 +19,8 @@ def schedule(asked: Sequence[Round], plan: Plan, wary: bool) -> tuple[Round, ...
         rounds = rounds[:aimed] + cascade.LONG_WALKS + rounds[aimed:]
     if (patience := max(plan.patience, _WARY if wary else 1)) > 1:
         rounds = cascade.patient(rounds, patience)
+    if plan.sparse and aimed is not None:
+        rounds += cascade.SCATTERED
     if plan.affine and aimed is not None:
         rounds += (cascade.EXACT,)
     if "gradient_unusable" in plan.distrust:

@@ -111,7 +111,9 @@ def agreement(
     except (InputError, RuntimeError) as failure:  # the model ran before, without a gradient
         if is_out_of_memory(failure):
             raise
-        return Agreement(error, stride, torch.zeros_like(points), torch.zeros_like(error), connected=False)
+        return Agreement(
+            error, stride, torch.zeros_like(points), torch.zeros_like(error), connected=False
+        )
 
     signs = chance.signs(_DIRECTIONS, points.shape[1], like=points)
     rows = torch.arange(len(points), device=points.device)

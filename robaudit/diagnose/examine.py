@@ -35,7 +35,8 @@ def examine(
         post_sentinel(witnesses)
     case = witnesses.goal.case
     case = replace(case, targets=case.labels) if threat.targeted else case
-    plan.patience = max(threat.norm.patience, threat.predicate.patience(witnesses.clean, case))
+    plan.patience = threat.predicate.patience(witnesses.clean, case)
+    plan.sparse = threat.norm.is_sparse
     return witnesses.codes
 
 

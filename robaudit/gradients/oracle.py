@@ -146,7 +146,7 @@ class EstimatedOracle(Oracle):
         self, points: Tensor, goal: Goal, blur: float | None = None, softness: float = 0.0
     ) -> Reading:
         reading = self.look(points, goal, blur)
-        block = _blocks(self.space.shape, self.blocks).to(points.device)
+        block = self.space.blocks(self.blocks)
         gradient, sizes = torch.empty_like(points), torch.bincount(block)
         for row, point in enumerate(points):
             # Toward the middle of the domain, where there is always room.
@@ -168,17 +168,6 @@ def as_logits(values: Tensor, rows: int) -> Tensor:
     """One logit stands for two classes."""
     values = values.double().reshape(rows, -1)
     return values if values.shape[1] > 1 else torch.cat([torch.zeros_like(values), values], dim=1)
-
-
-def _blocks(shape: tuple[int, ...], most: int) -> Tensor:
-    """Each element's group, on the finest even grid that has at most `most` cells."""
-    cells = list(shape)
-    while torch.Size(cells).numel() > most:
-        cells[cells.index(max(cells))] = max(cells) * 7 // 8
-    block = torch.zeros((), dtype=torch.int64)
-    for length, count in zip(shape, cells, strict=True):
-        block = block[..., None] * count + torch.arange(length) * count // length
-    return block.flatten()
 
 
 def _mean(draws: Iterator[list[Tensor]]) -> list[Tensor]:

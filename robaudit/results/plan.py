@@ -20,6 +20,7 @@ class Plan(Struct, kw_only=True):
     copy: Literal["original", "float32", "bfloat16"] = "original"
     affine: bool = False
     rugged: bool = False  # descents keep gaining long after their first step
+    sparse: bool = False  # the norm makes each choice of a few elements a local optimum
     wary: bool = False  # prune late, and search without gradients too
     patience: float = 1.0  # prune only samples this many times as far as usual
     stride: float = 0.0  # of the finite difference that checks a sample's gradient; 0: no check

@@ -25,7 +25,9 @@ class Cascade:
     rounds: Sequence[Round]
     oracles: Oracles
     seed: int
-    weights: Tensor | None = None  # [classes, elements], where the model is affine and ways are classes
+    weights: Tensor | None = (
+        None  # [classes, elements], where the model is affine and ways are classes
+    )
 
     def run(
         self, ledger: Ledger, meter: Meter, advance: Callable[[float], None] = lambda _: None

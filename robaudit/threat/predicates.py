@@ -130,7 +130,9 @@ class OutsideTopK(Predicate):
         others = soft_max(nearest[:, :-1], blur).expand_as(behind)
         each = soft_max(torch.stack([behind, others], dim=1), blur)[:, 0]
         # For each of the leaders, the way is the same: all k of them pass.
-        return each.scatter(1, leaders[:, :-1], each.gather(1, leaders[:, -1:]).expand(-1, self.k - 1))
+        return each.scatter(
+            1, leaders[:, :-1], each.gather(1, leaders[:, -1:]).expand(-1, self.k - 1)
+        )
 
     def check(self, class_names: list[str]) -> None:
         if self.k >= len(class_names):

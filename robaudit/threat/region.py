@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 import torch
 from torch import Tensor
@@ -40,6 +41,16 @@ class Space:
 
     def unflatten(self, points: Tensor) -> Tensor:
         return points.reshape(-1, *self.shape)
+
+    def blocks(self, most: int) -> Tensor:
+        """Each element's cell, on the finest even grid that has at most `most` of them."""
+        cells = list(self.shape)
+        while prod(cells) > most:
+            cells[cells.index(max(cells))] = max(cells) * 7 // 8
+        block = torch.zeros((), dtype=torch.int64)
+        for length, count in zip(self.shape, cells, strict=True):
+            block = block[..., None] * count + torch.arange(length) * count // length
+        return block.flatten().to(self.low.device)
 
     def decode(self, files: Sequence[bytes]) -> Tensor:
         decoded = torch.stack([self.encoding.decode(file, self.bounds) for file in files])

@@ -79,7 +79,9 @@ def test_a_curve_is_monotone_shares_its_work_and_is_as_strong_as_single_audits()
             assert record.final.realized.linf <= epsilon * (1 + 1e-6)
             if record.outcome != "clean_failure":
                 smallest = record.smallest_epsilon
-                assert (record.outcome == "broken") == (smallest is not None and smallest <= epsilon)
+                assert (record.outcome == "broken") == (
+                    smallest is not None and smallest <= epsilon
+                )
     assert curve.passes < 0.7 * sum(single.passes for single in singles)
 
 
@@ -168,7 +170,9 @@ def test_a_copy_is_used_only_if_it_agrees_and_never_by_the_judge(shares, precisi
         assert audited.records[int(row)].final.outputs == pytest.approx(outputs.tolist(), abs=1e-5)
 
 
-@pytest.mark.parametrize("layer", [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.1), nn.MaxPool2d(2)], ids=str)
+@pytest.mark.parametrize(
+    "layer", [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.1), nn.MaxPool2d(2)], ids=str
+)
 def test_softening_keeps_the_forward_pass_and_narrows_to_the_true_slope(layer):
     x = (torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0)) * 4).requires_grad_()
     (true,) = torch.autograd.grad(layer(x).sum(), x)

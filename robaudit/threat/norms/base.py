@@ -19,7 +19,7 @@ class Norm(Choice):
     dual_order: ClassVar[float]
     # Whether the ball is itself a box, so that no element competes with another for the budget.
     is_box: ClassVar[bool] = False
-    patience: ClassVar[float] = 1.0  # how many times later than usual the cascade prunes
+    is_sparse: ClassVar[bool] = False  # whether its best perturbations change few elements
     stride: ClassVar[float] = 1.0  # scales the cascade's steps to the shape of the ball
 
     def measure(self, rows: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ class L1(Norm):
     aliases = ("1", "l_1")
     order = 1
     dual_order = float("inf")
-    patience = 3.0  # each choice of a few elements is a local optimum
+    is_sparse = True
     stride = 0.75
 
     def measure(self, rows: Tensor) -> Tensor:
