@@ -1,18 +1,27 @@
 """The deployed computation, from raw inputs to class scores."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from robaudit.errors import InputError
+from robaudit.fields import Range
 from robaudit.results.records import Passes
 from robaudit.steps import OutputStep, Rounding, Step
-from robaudit.steps.base import Range
 from robaudit.steps.outputs import Output, scores
 from robaudit.user_code import blame
 
-_SHAPE_REMEDY = "check that data.mode, data.prepare and preprocessing give what it takes"
+_SHAPE_REMEDY = (
+    "check that data.mode, data.layout, data.features, data.prepare and preprocessing give what "
+    "it takes"
+)
+# As autograd names the operations.
+_SQUASHES = re.compile("(Log)?(Sigmoid|Softmax)")
+_KEEPS_KIND = re.compile("View|Reshape|[Ss]queeze|Select|Slice|Index|Cat|Stack|Mean|Clone|ToCopy")
 
 
 class Classifier(nn.Module):
@@ -34,6 +43,7 @@ class Classifier(nn.Module):
         self.passes = Passes()
         self.rounds = any(isinstance(step, Rounding) for step in preprocessing)
         self.smooth = False  # whether rounding steps run their surrogate in the forward pass too
+        self._tried = False
         self.postprocessing = tuple(postprocessing)
         self.preprocessing: list[tuple[Step, Range]] = []
         for step in preprocessing:
@@ -64,6 +74,29 @@ class Classifier(nn.Module):
         return names
 
     def forward(self, raw: Tensor) -> Tensor:
+        found = self._scores(raw)
+        if not self._tried:
+            self._tried = True
+            is_single = found.shape[1] == 2 and not found[:, 0].any()
+            if is_single and self.output == "logits":
+                self._require_logit(raw[:1])
+        return found
+
+    def _require_logit(self, raw: Tensor) -> None:
+        """A probability is never below 0, so as a logit it would make class 1 unbreakable."""
+        node = None
+        with torch.enable_grad(), suppress(InputError):  # some models run only without a gradient
+            node = self._scores(raw.detach().clone().requires_grad_()).grad_fn
+        while node and _KEEPS_KIND.search(node.name()):
+            node = next(earlier for earlier, _ in node.next_functions if earlier)
+        if node and (last := _SQUASHES.match(node.name())):
+            kind = "log_probabilities" if last[1] else "probabilities"
+            raise InputError(
+                f"the model's single output comes from {last[0]}, so it is no logit; "
+                f"set model.output: {kind}"
+            )
+
+    def _scores(self, raw: Tensor) -> Tensor:
         x, rows = raw, len(raw)
         for step, bounds in self.preprocessing:
             x = step.surrogate(x, bounds) if self.smooth else step.apply(x, bounds)

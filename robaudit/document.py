@@ -67,13 +67,9 @@ class Document:
         return value
 
     def _locate(self, keys: Keys, mistake: ErrorDetails) -> Keys:
-        """Pydantic's location names union members and omits a choice's name; this one is real."""
+        """Pydantic's location also names union members and short forms' fields; this is real."""
         for key in mistake["loc"]:
             value = self._at(keys)
-            if isinstance(value, dict) and len(value) == 1 and key not in value:
-                ((name, settings),) = value.items()
-                if isinstance(settings, dict) and key in settings:
-                    keys, value = (*keys, name), settings
             places = range(len(value)) if isinstance(value, list) else ()
             if key in (value if isinstance(value, dict) else places):
                 keys += (key,)
@@ -100,6 +96,10 @@ class Document:
                 others = [found["ctx"].get("expected") for found in words]
                 wanted = " or ".join(filter(None, [_EXPECTED[kind], *others]))
                 message = f"write {wanted}, not {value!r:.60}"
+            elif kind == "too_short":
+                message = "is an empty list; give at least one item"
+            elif kind.startswith(("greater_than", "less_than")):  # it may have been read as text
+                message = f"{mistake['msg'].removeprefix('Input ')}, not {value!s:.60}"
             elif kind == "value_error":
                 message = mistake["msg"].removeprefix("Value error, ")
             else:

@@ -14,9 +14,10 @@ from pydantic import TypeAdapter
 
 from robaudit.data import Data
 from robaudit.data.pictures import Picture
-from robaudit.data.stored import Stored, listing
+from robaudit.data.stored import Stored
 from robaudit.document import Document
 from robaudit.errors import InputError
+from robaudit.fields import listing
 from robaudit.models import Factory, Torchvision
 from robaudit.models.checkpoints import file_kind, list_checkpoints, read_checkpoint
 from robaudit.models.weights import entries

@@ -15,9 +15,10 @@ from pydantic import (
     Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
-    ValidationInfo,
+    TypeAdapter,
 )
 from pydantic_core import core_schema
+from pydantic_core.core_schema import ValidationInfo
 
 
 class Section(BaseModel):
@@ -33,6 +34,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
 
 
+def listing(items: Iterable[Any], most: int = 12) -> str:
+    words = [f"{item!s:.100}" for item in items]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest or "none"
+
+
 def _read_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("write a number, such as 0.03 or 8/255")
@@ -45,15 +52,34 @@ def _read_number(value: Any) -> Any:
         raise ValueError(f"{value!r} is no fraction; write one such as 8/255") from None
 
 
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def any_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def spec_folder(info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", "")).absolute()
+
+
 def _beside_spec(path: Path, info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", ""), path.expanduser()).absolute()
+    return spec_folder(info) / path.expanduser()
 
 
 Number = Annotated[
     float, AllowInfNan(False), BeforeValidator(_read_number, json_schema_input_type=float | str)
 ]
 Share = Annotated[Number, Field(ge=0, le=1)]
+Numbers = Annotated[
+    tuple[Number, ...],
+    Field(min_length=1),
+    BeforeValidator(_listed, json_schema_input_type=Number | list[Number]),
+]
 SpecPath = Annotated[Path, AfterValidator(_beside_spec)]
+Arguments = Annotated[dict[str, Any], Field(default_factory=dict)]
+Range = tuple[float, float]
 
 
 class Choice(Section):
@@ -77,7 +103,7 @@ class OneOf:
     def __init__(self, *members: type[Choice]) -> None:
         self.members = members
 
-    def _read(self, value: Any, info: core_schema.ValidationInfo) -> Choice:
+    def _read(self, value: Any, info: ValidationInfo) -> Choice:
         if isinstance(value, self.members):
             return value
         names = [member.name for member in self.members]
@@ -92,8 +118,11 @@ class OneOf:
             if fields is not None and not isinstance(fields, dict):
                 if not member.model_fields:
                     raise ValueError(f"{member.name} takes no settings; write it alone")
-                fields = {next(iter(member.model_fields)): fields}
-            return member.model_validate(fields or {}, context=info.context)
+                name, first = next(iter(member.model_fields.items()))
+                fields = {first.alias or name: fields}
+            # Under its word, so that a mistake's location holds that too.
+            adapter = TypeAdapter(dict[Any, member])  # type: ignore[valid-type]
+            return adapter.validate_python({word: fields or {}}, context=info.context)[word]
         raise ValueError(f"{word!r} is unknown; {suggest(str(word), names)}")
 
     def __get_pydantic_core_schema__(

@@ -11,7 +11,7 @@ from pydantic import GetCoreSchemaHandler
 from pydantic_core import core_schema
 
 from robaudit.errors import InputError
-from robaudit.fields import suggest
+from robaudit.fields import spec_folder, suggest
 from robaudit.user_code import Imported, blame, import_source
 
 
@@ -54,7 +54,7 @@ class Reference:
         if isinstance(value, cls):
             return value
         source, _, name = (part.strip() for part in str(value).rpartition(":"))
-        folder = Path((info.context or {}).get("folder", "")).absolute()
+        folder = spec_folder(info)
         if _is_dotted(name) and source.endswith(".py"):
             return cls(folder / Path(source).expanduser(), name, folder)
         if _is_dotted(name) and _is_dotted(source):

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
 from robaudit.attacks import Attacks
 from robaudit.data import Data
-from robaudit.fields import Section
+from robaudit.fields import Section, any_case
 from robaudit.models import Model
 from robaudit.results.gate import Gate
 from robaudit.steps import Postprocessing, Preprocessing
@@ -50,10 +50,7 @@ class Runtime(Section):
     precision: Literal["auto", "float32", "bfloat16", "original"] = "auto"
     save: Annotated[int, Field(ge=0)] | Literal["all"] = "all"
 
-    @field_validator("device", "engine", "precision", "save", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return value.lower() if isinstance(value, str) else value
+    _any_case = field_validator("device", "engine", "precision", "save", mode="before")(any_case)
 
 
 class Spec(Question):

@@ -74,5 +74,5 @@ def _from_here(value: Any, keys: Keys) -> Any:
         return value
     path = Path(str(value)).expanduser()
     is_code = keys[-1] in ("factory", "python") and ".py:" in str(value)
-    is_folder = keys == ("model", "transformers") and path.is_dir()
+    is_folder = keys in (("model", "timm"), ("model", "transformers")) and path.is_dir()
     return str(path.absolute()) if keys in _PATHS or is_code or is_folder else value

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from robaudit.data.source import PathSource, as_numpy
-from robaudit.data.stored import BLOCK_BYTES, Names, Rows, Stored, flat_labels, listing, pick
+from robaudit.data.stored import Names, Rows, Stored, flat_labels, in_blocks, pick
 from robaudit.errors import InputError
+from robaudit.fields import listing
 
 
 class Arrays(PathSource):
@@ -51,9 +52,8 @@ class Arrays(PathSource):
                 )
 
         def blocks(rows: Rows) -> Iterator[NDArray[Any]]:
-            size = max(1, BLOCK_BYTES // max(1, math.prod(shape[1:])))
             with _reading(path):
-                yield from file.blocks(inputs, np.split(rows, range(size, len(rows), size)))
+                yield from file.blocks(inputs, in_blocks(rows, math.prod(shape[1:])))
 
         return Stored(
             name=str(path),

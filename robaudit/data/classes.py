@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from robaudit.data.stored import Rows, Stored, fold, listing
+from robaudit.data.stored import Rows, Stored, fold
 from robaudit.errors import InputError
+from robaudit.fields import listing
 
 Classes = Sequence[str] | Mapping[str, int]
 Finder = Callable[[str], int | None]
@@ -63,17 +64,24 @@ class ClassMap:
         if self._given:
             given = _finder(self._given)
             yield "data.classes", given
-            yield "their numbers", _number
+            # Else a map such as {1: 0, 2: 1} that lacks one class would be dropped whole.
+            if all(given(name) in (None, _number(name)) for name in found):
+                yield "their numbers", _number
             if all(given(name) is None for name in self._own):
                 yield "the data's own order", own
             return
-        numeric = None not in map(_number, found)
-        synonyms = (  # ImageNet's names list them after commas
+        named = _finder(  # ImageNet's names list synonyms after commas
             (name, index)
-            for index, names in enumerate(() if numeric else self._published)
+            for index, names in enumerate(self._published)
             for name in (names, *names.split(","))
         )
-        yield "the model's names", (named := _finder(synonyms))
+        if self._own or None in map(_number, found):
+            yield "the model's names", named
+        elif None not in map(named, found) and any(named(name) != _number(name) for name in found):
+            raise InputError(
+                f"{self._stored.name}: the labels could be indices or the model's class names "
+                f"({listing(self._published)}); {_REMEDY}"
+            )
         yield "the data's own order", own
         yield "their numbers", _number
         if self._outputs == 1000:

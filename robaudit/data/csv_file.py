@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from robaudit.data.columns import LABELS, ColumnSource
 from robaudit.data.pictures import Picture
-from robaudit.data.stored import BLOCK_BYTES, Rows, Stored, fold, listing, pick
+from robaudit.data.stored import BLOCK_BYTES, Rows, Stored, fold, pick
 from robaudit.errors import InputError
+from robaudit.fields import listing
 
 MAX_LINE = 2**24
 MAX_TITLE_LINES = 50

@@ -14,9 +14,9 @@ from torch.utils.data import IterableDataset
 
 from robaudit.data.pictures import Picture
 from robaudit.data.source import Source, as_numpy
-from robaudit.data.stored import BLOCK_BYTES, Block, Rows, Stored, flat_labels, pick
+from robaudit.data.stored import Block, Rows, Stored, flat_labels, in_blocks, pick
 from robaudit.errors import InputError
-from robaudit.models.source import Arguments
+from robaudit.fields import Arguments
 from robaudit.reference import Reference
 from robaudit.user_code import blame
 
@@ -54,8 +54,7 @@ class InMemory(Source):
         labels, *targets = (pick(flat_labels(as_numpy(column), "the data")) for column in columns)
 
         def blocks(rows: Rows) -> Iterator[Block]:
-            size = max(1, BLOCK_BYTES // max(1, as_numpy(inputs[0]).nbytes))
-            return (as_numpy(inputs[part]) for part in np.split(rows, range(size, len(rows), size)))
+            return (as_numpy(inputs[part]) for part in in_blocks(rows, as_numpy(inputs[0]).nbytes))
 
         return Stored(
             name="the data",

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import torch
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer
 
-from robaudit.data.stored import fold, listing
+from robaudit.data.stored import fold
 from robaudit.errors import InputError
-from robaudit.fields import suggest
+from robaudit.fields import listing, suggest
 from robaudit.threat.domain import Domain
 
 
@@ -35,12 +35,12 @@ Bound = Annotated[
     PlainSerializer(lambda bound: bound if math.isfinite(bound) else str(bound), when_used="json"),
 ]
 Bounds = Annotated[tuple[Bound, Bound], BeforeValidator(_pair), AfterValidator(_rising)]
-Range = Bounds | dict[str, Bounds]
+Limits = Bounds | dict[str, Bounds]
 Feature = int | str
 
 
 def make_domain(
-    bounds: Range,
+    bounds: Limits,
     frozen: Sequence[Feature],
     whole: Sequence[Feature],
     shape: Sequence[int],

@@ -6,8 +6,11 @@ from pathlib import Path
 
 from robaudit.data.pictures import SUFFIXES, Picture
 from robaudit.data.source import PathSource
-from robaudit.data.stored import Stored, listing, pick
+from robaudit.data.stored import Stored, pick
 from robaudit.errors import InputError
+from robaudit.fields import listing
+
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
 class Folder(PathSource):
@@ -36,6 +39,11 @@ class Folder(PathSource):
             )
         ids.sort(key=lambda name: name.split("/"))
         labels = [name.partition("/")[0] for name in ids]
+        if {label.lower() for label in labels} <= _SPLITS and any(n.count("/") > 1 for n in ids):
+            raise InputError(
+                f"data.path: {root} holds splits ({listing(dict.fromkeys(labels))}), not classes; "
+                "name the folder of one split"
+            )
         return Stored(
             name=str(root),
             count=len(ids),

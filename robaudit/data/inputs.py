@@ -23,6 +23,9 @@ from robaudit.steps import prepare
 if TYPE_CHECKING:
     from robaudit.data.source import ModelFacts, Source
 
+_MOVED = "The inputs' last axis is taken as the channels and moved to the front (data.layout)."
+_UNDONE = "data.normalized is undone on loading; for the model, repeat it in preprocessing."
+
 
 class Inputs:
     def __init__(self, source: "Source", stored: Stored, rows: Rows, facts: "ModelFacts") -> None:
@@ -37,9 +40,12 @@ class Inputs:
             "L" if source.mode == "grey" or (not source.mode and facts.channels == 1) else "RGB"
         )
         self._layout = source.layout
+        self.notes = [_UNDONE] if source.normalized else []
         (first,) = self._fetch(np.array([0]))
         if not self._layout and not isinstance(first, Picture):
             self._layout = infer_layout(first, facts.channels, stored.channels_first, stored.name)
+            if self._layout == "channels_last":
+                self.notes.append(_MOVED)
         shape = self._values(first).shape[1:]
         names = stored.feature_names
         self.domain = make_domain(source.range, source.frozen, source.whole, shape, names)

@@ -15,22 +15,22 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, model_validat
 from torch import Tensor
 
 from robaudit.data.classes import ClassMap
-from robaudit.data.features import Feature, Range
+from robaudit.data.features import Feature, Limits
 from robaudit.data.inputs import Inputs
 from robaudit.data.layout import Layout
 from robaudit.data.samples import Samples
-from robaudit.data.stored import Rows, Stored, listing
+from robaudit.data.stored import Rows, Stored
 from robaudit.data.units import Normalized
 from robaudit.errors import InputError
-from robaudit.fields import Section, SpecPath
-from robaudit.steps import Prepare
+from robaudit.fields import Range, Section, SpecPath, listing
+from robaudit.steps import Geometry, Prepare
 
 
 @dataclass(frozen=True)
 class ModelFacts:
     channels: int | None  # what the first layer takes
     class_names: list[str] | None
-    prepare: Sequence[Any]  # the model's published steps, used where the spec gives none
+    prepare: Sequence[Geometry]  # the model's published steps, used where the spec gives none
     count_classes: Callable[[Tensor], int]  # runs the classifier on one clean, unbatched input
 
 
@@ -45,7 +45,7 @@ class Source(Section):
     layout: Layout | None = None
     classes: tuple[str, ...] | dict[str, NonNegativeInt] | None = None
     prepare: Prepare | None = None
-    range: Range = (0.0, 1.0)
+    range: Limits = (0.0, 1.0)
     normalized: Normalized | None = None
     frozen: tuple[Feature, ...] = ()
     whole: tuple[Feature, ...] = ()
@@ -59,7 +59,7 @@ class Source(Section):
         return self
 
     @property
-    def value_range(self) -> tuple[float, float]:
+    def value_range(self) -> Range:
         pairs = self.range.values() if isinstance(self.range, dict) else [self.range]
         return min(low for low, _ in pairs), max(high for _, high in pairs)
 
@@ -82,7 +82,7 @@ class Source(Section):
         outputs = facts.count_classes(inputs.first())
         classes = ClassMap(stored, found, self.classes, facts.class_names, outputs)
         labels, targets = classes.indices(found, rows, "label"), None
-        notes.append(classes.note)
+        notes += [classes.note, *inputs.notes]
         if stored.targets:
             try:
                 targets = classes.indices(stored.targets(rows), rows, "target")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from robaudit.data.pictures import Picture
 from robaudit.errors import InputError
-from robaudit.fields import Section
+from robaudit.fields import Section, listing
 
 BLOCK_BYTES = 2**19
 Rows = NDArray[np.int64]
@@ -46,6 +46,11 @@ class Stored:
 
 def pick(values: Sequence[Any]) -> Callable[[Rows], list[Any]]:
     return lambda rows: [values[row] for row in rows.tolist()]
+
+
+def in_blocks(rows: Rows, row_bytes: int) -> list[Rows]:
+    size = max(1, BLOCK_BYTES // max(1, row_bytes))
+    return np.split(rows, range(size, len(rows), size))
 
 
 def flat_labels(values: NDArray[Any], name: str) -> list[Any]:
@@ -93,12 +98,6 @@ class Names(Section):
         if roles.get("target") == roles["label"]:
             del roles["target"]
         return roles
-
-
-def listing(items: Iterable[Any], most: int = 12) -> str:
-    words = [f"{item!s:.60}" for item in items]
-    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest or "none"
 
 
 class Spool:

@@ -1,31 +1,20 @@
 """Turns stored values into raw units, and checks that they lie in the domain."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from robaudit.errors import InputError
-from robaudit.fields import Number, Section
+from robaudit.steps.values import Moments
 from robaudit.threat.domain import Domain
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-_Listed = BeforeValidator(_listed, json_schema_input_type=Number | list[Number])
-
-
-class Normalized(Section):
+class Normalized(Moments):
     """The stored values are (raw - mean) / std. Give one number, or one for each channel."""
-
-    mean: Annotated[tuple[Number, ...], _Listed]
-    std: Annotated[tuple[Annotated[Number, Field(gt=0)], ...], _Listed]
 
     def undo(self, block: NDArray[Any]) -> NDArray[Any]:
         counts = {len(self.mean), len(self.std), 1}
@@ -133,7 +122,7 @@ class Units:
         else:
             remedy = (
                 "if the inputs are already normalized, give their mean and std in "
-                "data.normalized; otherwise set data.range, such as [0, 255]"
+                "data.normalized and in preprocessing; otherwise set data.range, such as [0, 255]"
             )
         return (
             f"{what}, outside data.range [{low:g}, {high:g}] (values here run from "

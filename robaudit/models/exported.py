@@ -99,7 +99,7 @@ class Exported(Source):
         """A trace may have its example's batch size built in. Only trying another one tells."""
         if "traced_inputs.pkl" not in members(self.exported):
             return 1, _ANY_NUMBER
-        shaped = net
+        shaped: Any = net
         with suppress(RuntimeError):  # this replays the example, perhaps on a GPU that is absent
             shaped = torch.jit.load(self.exported, map_location="cpu", _restore_shapes=True)
         example = list(shaped.graph.inputs())[-1].type()

@@ -8,7 +8,8 @@ from pydantic import InstanceOf, field_serializer
 from torch import Tensor, nn
 
 from robaudit.errors import InputError
-from robaudit.models.source import Arguments, LoadedModel, Source
+from robaudit.fields import Arguments
+from robaudit.models.source import LoadedModel, Source
 from robaudit.reference import Reference
 from robaudit.user_code import blame
 

@@ -11,9 +11,10 @@ import torch
 from PIL import Image
 
 from robaudit.errors import InputError
+from robaudit.fields import Arguments
 from robaudit.models.checkpoints import read_checkpoint
 from robaudit.models.libraries import DOWNLOAD_REMEDY, timm_steps
-from robaudit.models.source import Arguments, FolderOrName, LoadedModel, Published, Source, require
+from robaudit.models.source import FolderOrName, LoadedModel, Published, Source, require
 from robaudit.models.weights import entries, load_weights
 from robaudit.steps import CenterCrop, Channels, Geometry, Normalize, Resize, Scale, Step, prepare
 from robaudit.user_code import blame

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from robaudit.errors import InputError
-from robaudit.fields import suggest
+from robaudit.fields import Arguments, suggest
 from robaudit.models.source import (
-    Arguments,
     FolderOrName,
     LoadedModel,
     Published,
@@ -20,6 +19,7 @@ from robaudit.steps import CenterCrop, Resize
 from robaudit.user_code import blame
 
 DOWNLOAD_REMEDY = "check the name, model.args and the network, or give a file as model.weights"
+_RESCALING = ("googlenet", "inception_v3")
 
 
 class Torchvision(Source):
@@ -37,6 +37,12 @@ class Torchvision(Source):
             raise InputError(
                 f"model.args cannot choose weights; write torchvision: {name}.IMAGENET1K_V1, "
                 "or give a file as model.weights"
+            )
+        # torchvision turns this on with its published weights, and a checkpoint does not show it.
+        if checkpoint and name in _RESCALING and "transform_input" not in self.args:
+            raise InputError(
+                f"model.args: {name} needs transform_input: true if {checkpoint.name} is or was "
+                "fine-tuned from torchvision's weights, and transform_input: false otherwise"
             )
         versions = models.get_model_weights(name).__members__
         if (version := versions.get(tag.upper() or "DEFAULT")) is None:

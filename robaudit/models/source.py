@@ -1,22 +1,20 @@
 """What every model source has."""
 
 import importlib
-import random
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
 
-import numpy as np
 import torch
-from pydantic import AfterValidator, Field, ValidationInfo
+from pydantic import AfterValidator, ValidationInfo
 from torch import nn
 
+from robaudit.chance import seeded_model
 from robaudit.errors import InputError
-from robaudit.fields import Section, SpecPath
+from robaudit.fields import Section, SpecPath, spec_folder
 from robaudit.models.checkpoints import list_checkpoints, read_checkpoint
 from robaudit.models.weights import load_weights
 from robaudit.steps import Geometry, Normalize, Scale, Step
@@ -60,7 +58,7 @@ class Source(Section):
     def load(self, checkpoint: Path | None) -> LoadedModel:
         if self.weights_key is not None and checkpoint is None:
             raise InputError("model.weights_key picks from a checkpoint; give model.weights too")
-        with _seeded():
+        with seeded_model(torch.device("cpu")):  # so that every process builds the same model
             return self._load(checkpoint)
 
     def code_digest(self) -> str:
@@ -76,21 +74,6 @@ class Source(Section):
         return net
 
 
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """Whatever is drawn while a model is built is the same in every process."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
 def require(library: str) -> ModuleType:
     try:
         return importlib.import_module(library)
@@ -104,7 +87,7 @@ def normalization(mean: Any, std: Any) -> tuple[Step, ...]:
 
 
 def _folder_or_name(name: str, info: ValidationInfo) -> str:
-    folder = Path((info.context or {}).get("folder", ""), Path(name).expanduser()).absolute()
+    folder = spec_folder(info) / Path(name).expanduser()
     if (folder / "config.json").is_file():
         return str(folder)
     if name.startswith((".", "/", "~")):
@@ -114,5 +97,4 @@ def _folder_or_name(name: str, info: ValidationInfo) -> str:
     return name
 
 
-Arguments = Annotated[dict[str, Any], Field(default_factory=dict)]
 FolderOrName = Annotated[str, AfterValidator(_folder_or_name)]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from robaudit.errors import InputError
+from robaudit.fields import listing
 
 DEEPEST = 8  # levels of dicts that are searched
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -63,8 +64,9 @@ def load_weights(net: nn.Module, contents: Any, path: Path, key: str | None) -> 
     if not whole:
         found = max(sets.values(), key=len, default={})
         unused = [name for name in stored if name not in found.values()]
-        has = f", and has {_some(unused)}" if unused else ""
-        raise InputError(f"{path} lacks the model's {_some(missing(found))}{has}; {_FIT_REMEDY}")
+        has = f", and has {listing(unused, 3)}" if unused else ""
+        lacked = listing(missing(found), 3)
+        raise InputError(f"{path} lacks the model's {lacked}{has}; {_FIT_REMEDY}")
 
     prefix = _choose(whole, key, path)
     found = whole[prefix]
@@ -82,14 +84,14 @@ def load_weights(net: nn.Module, contents: Any, path: Path, key: str | None) -> 
         beside = not any(_within(name, prefix) for name in unused)
         remedy = f", or set model.weights_key: {prefix} to leave them out" if beside else ""
         raise InputError(
-            f"{path} has {_some(unused)}, which the model lacks; {_FIT_REMEDY}{remedy}"
+            f"{path} has {listing(unused, 3)}, which the model lacks; {_FIT_REMEDY}{remedy}"
         )
 
     for names in tied.values():
         values = [stored[found[name]].value for name in names if name in found]
         if any(not torch.equal(values[0], value) for value in values[1:]):
             raise InputError(
-                f"{path} has differing {_some(names)}, which the model ties; {_FIT_REMEDY}"
+                f"{path} has differing {listing(names, 3)}, which the model ties; {_FIT_REMEDY}"
             )
         state.update((name, values[0]) for name in names if values)
     try:
@@ -138,7 +140,3 @@ def _choose(prefixes: Collection[str], key: str | None, path: Path) -> str:
 
 def _within(name: str, prefix: str) -> bool:
     return not prefix or name.startswith(f"{prefix}.")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

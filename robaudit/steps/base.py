@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from robaudit.errors import InputError
-from robaudit.fields import Choice
-
-Range = tuple[float, float]
+from robaudit.fields import Choice, Range
 
 
 class Step(Choice):

@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapV
 from torch import Tensor
 
 from robaudit.errors import InputError
-from robaudit.steps.base import Range, Step
+from robaudit.fields import Range, any_case
+from robaudit.steps.base import Step
 
 LARGEST_SIDE = 16384
 
@@ -47,7 +48,7 @@ class Resize(Geometry):
 
     name = "resize"
 
-    interpolation: Annotated[Interpolation, BeforeValidator(lambda v: str(v).lower())] = "bilinear"
+    interpolation: Annotated[Interpolation, BeforeValidator(any_case)] = "bilinear"
     antialias: bool = True  # of tensors; PIL always does
 
     def apply(self, x: Tensor, value_range: Range) -> Tensor:

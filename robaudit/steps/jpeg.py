@@ -12,7 +12,8 @@ from PIL import Image, JpegImagePlugin
 from pydantic import Field
 from torch import Tensor
 
-from robaudit.steps.base import Range, constant
+from robaudit.fields import Range
+from robaudit.steps.base import constant
 from robaudit.steps.rounding import Rounding, from_levels, to_levels
 
 _TO_YCC = ((0.299, 0.587, 0.114), (-0.168736, -0.331264, 0.5), (0.5, -0.418688, -0.081312))

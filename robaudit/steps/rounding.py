@@ -8,7 +8,8 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from robaudit.steps.base import Range, Step
+from robaudit.fields import Range
+from robaudit.steps.base import Step
 
 
 class _Substitute(torch.autograd.Function):

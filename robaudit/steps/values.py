@@ -6,29 +6,13 @@ import torch
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 from torch import Tensor
 
-from robaudit.fields import Number
-from robaudit.steps.base import Range, Step, constant
+from robaudit.fields import Number, Numbers, Range, Section
+from robaudit.steps.base import Step, constant
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-_Numbers = Annotated[
-    tuple[Number, ...],
-    Field(min_length=1),
-    BeforeValidator(_listed, json_schema_input_type=Number | list[Number]),
-]
-
-
-class Normalize(Step):
-    """One mean and std for all values, or one for each channel or feature."""
-
-    name = "normalize"
-    aliases = ("normalise",)
-
-    mean: _Numbers
-    std: _Numbers
+class Moments(Section):
+    mean: Numbers
+    std: Numbers
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -37,6 +21,13 @@ class Normalize(Step):
         if len({len(self.mean), len(self.std)} - {1}) > 1:
             raise ValueError(f"{len(self.mean)} means, but {len(self.std)} stds; give as many")
         return self
+
+
+class Normalize(Step, Moments):
+    """One mean and std for all values, or one for each channel or feature."""
+
+    name = "normalize"
+    aliases = ("normalise",)
 
     def apply(self, x: Tensor, value_range: Range) -> Tensor:
         return (x - self._along(self.mean, x)) / self._along(self.std, x)

@@ -215,3 +215,9 @@ def test_ten_times_the_samples_take_little_more_memory(tmp_path):
     small, *_, large = (1024 * int(peak) for peak in output.split())
     assert large < 1.3 * small
     assert large - small < x.nbytes / 3
+
+
+def test_an_inferred_move_of_the_channels_is_shown(tmp_path):
+    path = write_npz(tmp_path / "d.npz", pixels(3, 6, 8, 3))
+    assert "data.layout" in open_data(path).notes[-1]
+    assert "data.layout" not in open_data(path, layout="channels_last").notes[-1]

@@ -47,6 +47,8 @@ def test_a_few_folders_against_an_imagenet_head(tmp_path):
         (["b", "a", "c"], {"names": ["LABEL_0", "LABEL_1", "LABEL_2"]}, [1, 0, 2]),
         ([2, 0], {"classes": ["x", "y", "z"]}, [2, 0]),
         ([-1, 1], {"classes": {"-1": 0, "1": 1}}, [0, 1]),
+        ([2, 0], {"names": ["0", "1", "2"]}, [2, 0]),
+        ([0, 1, 2], {"names": ["1", "2", "3"]}, [0, 1, 2]),
         ([True, False], {}, [1, 0]),
     ],
 )
@@ -67,8 +69,18 @@ def test_sorted_order_counts_the_classes_that_were_not_drawn(mapped):
         (["a", "d"], {"classes": ["a", "b", "c"]}, "classes d are not in data.classes"),
         (["a"], {"classes": ["a", "b"]}, "lists 2 classes, but the model has 3"),
         (["a"], {"classes": {"a": 3}}, "0 to 2"),
+        ([0, 1, 2], {"classes": {"1": 0, "2": 1}}, "classes 0 are not in data.classes"),
+        ([1, 2], {"names": ["1", "2", "3"]}, "indices or the model's class names"),
     ],
 )
 def test_no_map_is_guessed(mapped, labels, keys, message):
     with pytest.raises(InputError, match=message):
         mapped(labels, **keys)
+
+
+def test_splits_are_no_classes(tmp_path):
+    root = write_folders(tmp_path / "all", ["train/cat", "train/dog", "Val/cat", "Val/dog"])
+    with pytest.raises(InputError, match=r"holds splits \(Val, train\)"):
+        open_data(root, outputs=2)
+    vehicles = write_folders(tmp_path / "vehicles", ["bus/red", "train/red"], each=1)
+    assert open_data(vehicles, outputs=2).labels.tolist() == [0, 1]

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from data_opening import DATA, open_data, read_all
 
 from robaudit import run_spec
@@ -105,7 +106,11 @@ def test_an_endless_line_is_refused(table):
 def test_constraints_hold_in_every_counterexample_of_the_example(tmp_path):
     root = Path(__file__).parents[2]
     clean = np.loadtxt(root / "sample_models/wine.csv", np.float32, delimiter=",", skiprows=1)
-    run_spec(root / "configs/tabular.yaml", out=tmp_path)
+    spec = root / "configs/tabular.yaml"
+    assert run_spec(spec, out=tmp_path).summary.verdict == "ungated"
+    bounds = yaml.safe_load(spec.read_text())["data"]["range"]
+    names = (root / "sample_models/wine.csv").read_text().splitlines()[0].split(",")[:-1]
+    low, high = np.float32([bounds.get(name, bounds["others"]) for name in names]).T
     files = list(tmp_path.glob("*/counterexamples/*.npy"))
     assert len(files) > 30
     for file in files:
@@ -113,4 +118,5 @@ def test_constraints_hold_in_every_counterexample_of_the_example(tmp_path):
         assert (found[[0, 9]] == original[[0, 9]]).all()  # alcohol and colour
         assert (found[[4, 12]] % 1 == 0).all()  # magnesium and proline
         assert 0 <= found[7] <= 1 and found.min() >= 0
+        assert (low <= found).all() and (found <= high).all()
         assert 0 < np.linalg.norm(found - original) <= 1 + 1e-5

@@ -7,6 +7,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
+from robaudit import audit_model
 from robaudit.classifier import Classifier
 from robaudit.errors import InputError
 from robaudit.steps import Postprocessing, Preprocessing
@@ -194,3 +195,15 @@ def test_copies_casts_and_layouts_agree():
     rough.sum().backward()
     assert rough.dtype == torch.float32 and torch.allclose(rough, y, atol=0.05)
     assert x.grad.isfinite().all() and classifier.passes.forward == 6
+
+
+@pytest.mark.parametrize(
+    ("last", "kind"), [(nn.Sigmoid(), "probabilities"), (nn.LogSigmoid(), "log_probabilities")]
+)
+def test_a_single_probability_is_not_audited_as_a_logit(last, kind):
+    net = nn.Sequential(nn.Linear(1, 1), last, nn.Flatten(0))
+    x = torch.linspace(0, 1, 20)[:, None]
+    data = x, torch.ones(20, dtype=torch.int64)
+    with pytest.raises(InputError, match=f"set model.output: {kind}"):
+        audit_model(net, data, preprocessing=[], threat={"norm": "linf", "epsilon": 0.1})
+    assert Classifier(net, [], [], kind, (0, 1))(x.requires_grad_()).shape == (20, 2)

@@ -278,3 +278,10 @@ def test_a_trace_is_rebatched_only_if_its_batch_size_is_built_in(load, tmp_path,
     torch.jit.trace(Flat(), torch.rand(4, 2, 2)).save(tmp_path / "net.pt")
     net, x = load(exported="net.pt").net, torch.rand(6, 2, 2)
     assert torch.equal(net(x), x.flatten(1)) and net.most == most
+
+
+@pytest.mark.parametrize("name", ["googlenet", "inception_v3"])
+def test_an_input_transform_that_no_checkpoint_shows_is_asked_for(load, tmp_path, name):
+    torch.save({"fc.bias": torch.zeros(1)}, tmp_path / "tuned.pth")
+    with pytest.raises(InputError, match="transform_input: true"):
+        load(torchvision=name, weights="tuned.pth")
