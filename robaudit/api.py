@@ -1,18 +1,17 @@
 """Audits from Python. They run the command's own code, and leave the caller's state alone."""
 
 import logging
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from robaudit import models
+from robaudit.chance import seeded_model
 from robaudit.data import InMemory
 from robaudit.document import Document
 from robaudit.errors import InputError
@@ -87,7 +86,6 @@ def _run(
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """The caller's modes do not reach the audit, nor the audit's random draws the caller."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     dtype, on_cpu = torch.get_default_dtype(), torch.get_default_device().type == "cpu"
     try:
@@ -99,9 +97,8 @@ def _undisturbed() -> Iterator[None]:
             torch.autocast("cpu", enabled=False),
             torch.autocast("cuda", enabled=False),
             torch.random.fork_rng(gpus),
+            seeded_model(torch.device("cpu")),
         ):
             yield
     finally:
         torch.set_default_dtype(dtype)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

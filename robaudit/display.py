@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 from rich import progress
 from rich.console import Console
+from rich.table import Column
 from rich.text import Text
 
 from robaudit.reports.phrases import printable, radius
@@ -44,15 +45,17 @@ class Display(Watcher):
 
     def __init__(self) -> None:
         self._console = _Console(stderr=True)
+        title = Column(no_wrap=True, max_width=36)  # a long name must leave room for the time
         self._bar = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
+            progress.TextColumn("{task.description}", markup=False, table_column=title),
+            progress.BarColumn(bar_width=None, table_column=Column(ratio=1)),
             progress.MofNCompleteColumn(),
             progress.TimeElapsedColumn(),
             progress.TimeRemainingColumn(),
             progress.TextColumn("{task.fields[unit]}"),
             console=self._console,
             transient=True,
+            expand=True,
             refresh_per_second=4,
             speed_estimate_period=600,
             disable=not self._console.is_interactive,
@@ -71,6 +74,10 @@ class Display(Watcher):
 
     def note(self, text: str) -> None:
         _print(self._console, text, style="dim")
+
+    def prepare(self, title: str) -> None:
+        """This time says nothing of how fast samples go, so `begin` starts the clock afresh."""
+        self._bar.reset(self._task.id, description=f"Checking {printable(title)}")
 
     def begin(self, title: str, done: int, total: int) -> None:
         title = printable(title)
@@ -106,7 +113,7 @@ def show_checkup(checkup: "Checkup") -> None:
 
 def show_verification(result: "Verification") -> None:
     audit, problems = result.audit, result.problems
-    text = f"{audit.name}, {audit.norm} {radius(audit.epsilon)}: "
+    text = f"{audit.name}, {audit.norm.title()} {radius(audit.epsilon)}: "
     text += f"{result.confirmed:,} counterexamples confirmed"
     if result.not_kept:
         text += f"; {result.not_kept:,} were not kept (runtime.save), so cannot be replayed"

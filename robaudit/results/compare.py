@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from robaudit.errors import InputError
 from robaudit.results.binomial import Rate, sign_test
-from robaudit.results.records import Outcome
+from robaudit.results.records import AuditInfo, Outcome
 from robaudit.results.store import StoredAudit, StoredRun, open_run
 from robaudit.results.tally import Counts, Tally
 
@@ -50,8 +50,8 @@ def _portable(value: Any) -> Any:
     return Path(value).name if isinstance(value, str) and ".py:" in value else value
 
 
-def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """What, apart from the model and epsilon, makes two resolved specs ask different things."""
+def _differences(old: AuditInfo, new: dict[str, Any], digests: dict[str, str]) -> list[str]:
+    """What, apart from the model and epsilon, makes a new spec and its digests another question."""
 
     def asked(spec: dict[str, Any]) -> dict[str, Any]:
         threat = {f"threat.{key}": _portable(value) for key, value in spec["threat"].items()}
@@ -59,12 +59,15 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         seed = spec["seed"] if str(threat.get("threat.target")).lower() == "random" else None
         return threat | data | {"threat.epsilon": None, "attacks": spec["attacks"], "seed": seed}
 
-    was, now = asked(old), asked(new)
-    return [
+    was, now = asked(old.spec), asked(new)
+    differences = [
         f"{key} was {was.get(key)} and is now {now.get(key)}"
         for key in was | now
         if was.get(key) != now.get(key)
     ]
+    if old.digests.get("predicate") != digests.get("predicate") and not differences:
+        return ["the code of threat.success has changed (its file, or one that it imports)"]
+    return differences
 
 
 def _whole(audit: StoredAudit) -> Tally:
@@ -101,7 +104,7 @@ class Baseline:
         return self._best[epsilon]
 
     def match(
-        self, name: str | None, epsilon: float, data_digest: str, spec: dict[str, Any]
+        self, name: str | None, epsilon: float, digests: dict[str, str], spec: dict[str, Any]
     ) -> tuple[str, Tally]:
         """For the gate, the counterpart must have asked the same of the same samples."""
         try:
@@ -111,8 +114,8 @@ class Baseline:
             raise InputError(f"gate.baseline: {error}") from None
         problems = [f"it has no finished audit at threat.epsilon {epsilon:g}"]
         if audit and audit.info and tally:
-            problems = _differences(audit.info.spec, spec)
-            if audit.info.digests["data"] != data_digest:
+            problems = _differences(audit.info, spec, digests)
+            if audit.info.digests["data"] != digests["data"]:
                 problems.append("its data is different (other samples, labels or inputs)")
             if not problems:
                 return audit.name, tally
@@ -167,7 +170,7 @@ def compare(old: StoredRun, new: StoredRun) -> Comparison:
                 f"{old.path} and {new.path} audited different data, so their samples cannot be "
                 "paired; audit both with the same `data` section (and seed, for data.draw)"
             )
-        differences = _differences(before.info.spec, audit.info.spec)
+        differences = _differences(before.info, audit.info.spec, audit.info.digests)
         if not math.isclose(before.epsilon, audit.epsilon):
             differences.append(
                 f"threat.epsilon was {before.epsilon:g} and is now {audit.epsilon:g}"

@@ -162,10 +162,10 @@ def _max_drop(limit: float, change: Change) -> Ruling:
 
     value = drop(new.robust)
     verdict = _decide(value <= limit, drop(new.at_best) <= limit)
-    message = (
-        f"{'down' if value > 0 else 'up'} {abs(value) * 100:.2f} points from "
-        f"{fraction(old.at_best, old.total)}; may drop {limit * 100:g}"
+    moved = (
+        f"{'down' if value > 0 else 'up'} {abs(value) * 100:.2f} points" if value else "unchanged"
     )
+    message = f"{moved} from {fraction(old.at_best, old.total)}; may drop {limit * 100:g} points"
     if verdict == "inconclusive":
         message += f", which hangs on {new.doubtful:,} inconclusive"
     return Ruling("max_drop", verdict, limit, value, message)
@@ -176,7 +176,7 @@ def preflight(
     *,
     ids: Sequence[str],
     labels: Iterable[int],
-    data_digest: str,
+    digests: dict[str, str],
     spec_json: dict[str, Any],
     out: Path,
 ) -> list[str]:
@@ -193,7 +193,7 @@ def preflight(
         return []
     baseline, epsilons = Baseline(gate.baseline, out), spec_json["threat"]["epsilon"]
     for epsilon in epsilons if isinstance(epsilons, list | tuple) else [epsilons]:
-        baseline.match(None, epsilon, data_digest, spec_json)
+        baseline.match(None, epsilon, digests, spec_json)
     return [f"Baseline: {gate.baseline}, with the same data, threat and attacks."]
 
 

@@ -138,7 +138,7 @@ def _audit(
         return audit
     try:
         if baseline:
-            name, old = baseline.match(stored.name, stored.epsilon, info.digests["data"], info.spec)
+            name, old = baseline.match(stored.name, stored.epsilon, info.digests, info.spec)
             audit.baseline = Change.between(name, old, tally)
     except InputError as error:
         audit.verdict, audit.message = "error", str(error)

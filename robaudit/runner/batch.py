@@ -71,13 +71,16 @@ class Batch:
             for entry, twin in zip(entries, self.audited[weights], strict=True):
                 entry.folder, entry.question, entry.same_as = twin.folder, twin.question, twin.name
             return
+        self.watcher.prepare(title)
         subject = self.loader.load(checkpoint, weights)
-        for note in self.loader.preflight(subject.samples, self.folder.path):
+        for note in self.loader.preflight(subject, self.folder.path):
             self.watcher.note(note)
-        folders, plan = self._open_folders(checkpoint, entries, subject, title)
+        folders, plan = self._open_folders(checkpoint, entries, subject)
         for folder in folders:
             folder.count_time_from(started)
-        jobs = self._jobs(checkpoint, subject, plan, min(folder.done for folder in folders))
+        done = min(folder.done for folder in folders)
+        self.watcher.begin(title, done, len(subject.samples))
+        jobs = self._jobs(checkpoint, subject, plan, done)
         for job, shards in engine(jobs, subject.auditor, self.watcher.advance):
             for folder, shard in zip(folders, shards, strict=True):
                 if folder.done < job.rows.stop:
@@ -87,12 +90,11 @@ class Batch:
         self.audited[weights] = entries
 
     def _open_folders(
-        self, checkpoint: Path | None, entries: list[Entry], subject: Subject, title: str
+        self, checkpoint: Path | None, entries: list[Entry], subject: Subject
     ) -> tuple[list[AuditFolder], Plan]:
         question, samples, replay = subject.digests["question"], subject.samples, Replay(subject)
         stored = [replay.first_trusted(self.folder.answers(entry, question)) for entry in entries]
         self._require_room(samples, stored)
-        self.watcher.begin(title, min(f.done if f else 0 for f in stored), len(samples))
         if any(folder and folder.unsaved and folder.saved < self.save for folder in stored):
             self.watcher.note(
                 "These were audited with a lower runtime.save; for the counterexamples that it "

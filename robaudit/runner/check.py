@@ -40,7 +40,7 @@ def check(spec: Spec, note: Callable[[str], None]) -> Iterator[Checkup]:
 
 def _checkup(name: str, path: Path | None, loader: Loader, note: Callable[[str], None]) -> Checkup:
     subject = loader.load(path)
-    for text in loader.preflight(subject.samples, out=Path(os.devnull)):
+    for text in loader.preflight(subject, out=Path(os.devnull)):
         note(text)
     examination = subject.auditor.examine()
     samples, findings = subject.samples, examination.findings

@@ -1,6 +1,5 @@
 """From a spec to an Auditor: one checkpoint, loaded, with its data."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -8,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from robaudit.audit.auditor import Auditor
+from robaudit.chance import seeded_model
 from robaudit.classifier import Classifier
 from robaudit.data import ModelFacts
 from robaudit.data.samples import Samples
@@ -93,25 +92,27 @@ class Loader:
         )
         question = identity.question_digest(spec, weights_digest, samples.digest)
         digests = {"weights": weights_digest, "data": samples.digest, "question": question}
+        if predicate := spec.threat.code_digest():
+            digests["predicate"] = predicate
         return Subject(classifier, samples, auditor, digests, started)
 
     def _open(self, facts: ModelFacts) -> Samples:
-        _seed_user_code()
-        with _for_the_whole_run():
+        # A factory that draws random numbers must build the same data in every process.
+        with _for_the_whole_run(), seeded_model(self.device):
             return self.spec.data.open(facts, self.spec.seed)
 
-    def preflight(self, samples: Samples, out: Path) -> list[str]:
+    def preflight(self, subject: Subject, out: Path) -> list[str]:
         """Once: refuses a threat or gate that does not fit the data, and gives notes to show."""
         if self._cleared:
             return []
-        self._cleared = True
+        self._cleared, samples = True, subject.samples
         with _for_the_whole_run():
             notes = [*samples.notes, *self.spec.threat.check(samples)]
             return notes + gate.preflight(
                 self.spec.gate,
                 ids=samples.ids,
                 labels=samples.labels,
-                data_digest=samples.digest,
+                digests=subject.digests,
                 spec_json=self.spec.model_dump(mode="json"),
                 out=out,
             )
@@ -131,13 +132,6 @@ def named_checkpoints(spec: Spec) -> dict[str, Path | None]:
         return dict(zip(checkpoint_names(paths), paths, strict=True))
     source = next(iter(spec.model.model_dump(mode="json", exclude={*Source.model_fields}).values()))
     return {Path(source.rpartition(":")[2]).name: None}
-
-
-def _seed_user_code() -> None:
-    """A factory that draws random numbers must build the same thing in every process."""
-    random.seed(0)
-    np.random.seed(0)
-    torch.default_generator.manual_seed(0)
 
 
 def _device(name: str, slot: int) -> torch.device:

@@ -157,7 +157,7 @@ def test_audits_are_paired_by_epsilon_then_name_or_else_with_the_best(tmp_path):
 
 def before_attacks(gate, out, labels=(0, 1), asked=None):
     ids, asked = list(map(str, range(len(labels)))), asked or spec()
-    return preflight(gate, ids=ids, labels=labels, data_digest="d", spec_json=asked, out=out)
+    return preflight(gate, ids=ids, labels=labels, digests={"data": "d"}, spec_json=asked, out=out)
 
 
 @pytest.mark.parametrize(
@@ -220,3 +220,9 @@ def test_a_sample_too_small_ever_to_pass(tmp_path):
         before_attacks(gate, tmp_path, [0] * 99 + [1] * 3)
     with pytest.raises(InputError, match="lower the limit"):
         before_attacks(Gate(min_clean_accuracy=1, confidence=0.9), tmp_path)
+
+
+def test_no_change_is_not_called_a_rise(tmp_path):
+    baseline = make_run(tmp_path / "old", audit("ub")).path
+    (ruling,) = judged(tmp_path, audit("bu"), baseline=baseline, max_drop=0.02).audits[0].rules
+    assert ruling.message == "unchanged from 50.0% (1 of 2); may drop 2 points"

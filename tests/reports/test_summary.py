@@ -121,7 +121,8 @@ def test_compare_refuses_what_it_cannot_pair(tmp_path, audits, message):
 def test_reports_need_no_torch(tmp_path):
     make_run(tmp_path, audit("ub"))
     script = (
-        "import sys; from robaudit import reports, store; import robaudit.reports.terminal;"
+        "import sys; from robaudit import reports; import robaudit.reports.terminal;"
+        "from robaudit.results import store;"
         "reports.write(store.open_run(sys.argv[1]), None); print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path]).strip() == b"False"

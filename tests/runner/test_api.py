@@ -117,3 +117,9 @@ def test_a_missed_gate_is_a_verdict_and_a_mistake_is_an_error(tmp_path):
         robaudit.audit_model(nn.Linear(2, 3), labelled(), out=tmp_path, **ASKED)
     with pytest.raises(robaudit.InputError, match="gaet"):
         robaudit.audit_model(Net(), labelled(), out=tmp_path, gaet=gate, **ASKED)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
+def test_a_scripted_model_is_audited_like_its_source(tmp_path, expected):
+    result = robaudit.audit_model(torch.jit.script(Net()), labelled(), out=tmp_path, **ASKED)
+    assert outcomes(result) == expected

@@ -182,3 +182,21 @@ def test_a_run_folder_of_format_1_opens_without_torch(tmp_path):
     assert without_torch("report", run, "--spec", tmp_path / "strict.yaml").returncode == 1
     assert "Newly broken" in without_torch("compare", FIXTURE, run).stdout
     assert "verify" in without_torch("--help").stdout
+
+
+def test_a_baseline_is_refused_once_its_predicate_is_edited(project):
+    rules, asked = project.path / "rules.py", "threat.success={python: rules.py:wins}"
+    rules.write_text("def wins(outputs, labels):\n    return outputs[:, 0] + 1\n")
+    project.run(asked, "--out", "old")
+    project.run(asked, "gate.baseline=old")
+    rules.write_text(rules.read_text().replace("+ 1", "+ 9"))
+    done = project.run(asked, "gate.baseline=old", expect=2)
+    assert "the code of threat.success has changed" in done.err
+    assert "(examined)" not in done.err
+    project.run(asked)
+    assert "threat.success has changed" in project.command("compare", "old", project.out).out
+
+
+def test_the_time_left_is_estimated_from_the_end_of_the_checks(project):
+    log = project.run().err
+    assert log.index("(examined)") < log.index("auditing 48 samples")
