@@ -14,7 +14,8 @@ def render(summary: Summary) -> bytes:
     root = Element("testsuites", name="robaudit")
     for audit in summary.audits:
         name = printable(phrases.title(audit))
-        suite = SubElement(root, "testsuite", name=name, time=f"{audit.seconds:.3f}")
+        seconds = audit.seconds / len(phrases.searched_with(summary, audit))  # CI adds them up
+        suite = SubElement(root, "testsuite", name=name, time=f"{seconds:.3f}")
         for verdict, subject, text in _cases(audit):
             case = SubElement(suite, "testcase", classname="robaudit", name=f"{name}: {subject}")
             text = printable(text)

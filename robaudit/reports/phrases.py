@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 from robaudit.results.binomial import Rate, fraction, percent
 from robaudit.results.gate import Verdict
+from robaudit.results.records import Cost
 from robaudit.results.summary import AuditSummary, ClassSummary, Summary
 
 MEANINGS: dict[Verdict, str] = {
@@ -91,6 +92,19 @@ def outcomes(audit: AuditSummary) -> str:
 
 def is_curve(summary: Summary) -> bool:
     return 1 < len(summary.audits) == len({audit.epsilon for audit in summary.audits})
+
+
+def searched_with(summary: Summary, audit: AuditSummary) -> list[AuditSummary]:
+    """The audits of its checkpoint. They are one search, and each records the whole time."""
+    return [other for other in summary.audits if other.name == audit.name]
+
+
+def cost(audits: Sequence[AuditSummary]) -> str:
+    """Of one search."""
+    passes = sum((Cost(audit.passes) for audit in audits), Cost()).passes
+    seconds = max(audit.seconds for audit in audits)
+    text = f"{passes.forward:,} forward and {passes.backward:,} backward passes in {seconds:.1f} s"
+    return text + (f", for all {len(audits)} epsilons together" if audits[1:] else "")
 
 
 def subject(summary: Summary) -> str:

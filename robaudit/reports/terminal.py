@@ -43,6 +43,10 @@ def _table(header: Sequence[str], align: str, rows: Iterable[Sequence[Renderable
     return table
 
 
+def _facts(facts: Iterable[tuple[str, str]]) -> Table:
+    return _table((), "lw", [(_text(name, "dim"), text) for name, text in facts])
+
+
 def _spaced(blocks: Iterable[RenderableType]) -> Group:
     return Group(*(part for block in blocks for part in ("", block)))
 
@@ -68,7 +72,7 @@ def _closing(summary: Summary, run: StoredRun) -> Iterator[RenderableType]:
     if any(audit.clean.total for audit in audits):
         folder = run.path / (audits[0].folder if len(audits) == 1 else "*")
         files.append(("Samples", f"{folder}\nsamples.csv  samples.jsonl  counterexamples/"))
-    yield _table((), "lw", [(_text(name, "dim"), paths) for name, paths in files])
+    yield _facts(files)
     badge = (summary.verdict.upper(), f"bold {_COLOURS[summary.verdict]}")
     yield Group(
         Text.assemble(badge, "  ", phrases.MEANINGS[summary.verdict]),
@@ -105,7 +109,8 @@ def _one(audit: AuditSummary) -> Iterator[RenderableType]:
                 for stage in audit.stages
             ),
         )
-    yield _table((), "lw", [(_text(n.subject, "dim"), n.text) for n in phrases.notes(audit)])
+    notes = [(note.subject, note.text) for note in phrases.notes(audit)]
+    yield _facts([*notes, ("Cost", phrases.cost([audit]))])
 
 
 def _many(summary: Summary) -> Iterator[RenderableType]:
@@ -132,11 +137,16 @@ def _many(summary: Summary) -> Iterator[RenderableType]:
             rows = [(rank, a.name, phrases.share(a.clean), *robust(a)) for rank, a in here]
             yield _table(("#", "Checkpoint", "Clean", *header), "rwrrrrl", rows)
     broke: Counter[str] = Counter()
+    widest = max(summary.audits, key=lambda audit: audit.epsilon)
     for audit in summary.audits:
-        broke.update({stage.name: stage.broke for stage in audit.stages})
+        if audit.epsilon == widest.epsilon:  # it counts the breaks at smaller ones too
+            broke.update({stage.name: stage.broke for stage in audit.stages})
     if broke:
         stages = ", ".join(f"{name} {count:,}" for name, count in broke.items())
-        yield _table((), "lw", [(_text("Broken in all", "dim"), stages)])
+        facts = [(f"Broken at {phrases.radius(widest.epsilon)}", stages)]
+        if phrases.is_curve(summary):
+            facts.append(("Cost", phrases.cost(summary.audits)))
+        yield _facts(facts)
 
 
 def _bar(rate: Rate) -> ProgressBar:

@@ -171,3 +171,19 @@ def test_csv_is_rewritten_only_when_older_than_the_records(tmp_path):
         os.utime(path, (written, written))
         reports.write(run, None)
         assert (path.read_text() == "old") == kept
+
+
+def test_the_whole_cost_is_shown_beside_that_of_the_stages(tmp_path):
+    assert "Cost 331 forward and 210 backward passes in 2.0 s" in closing(tmp_path, audit("ub"))
+
+
+def test_epsilons_show_one_cost_and_count_a_break_once(tmp_path):
+    lines = closing(tmp_path, audit("upb"), audit("bpb", epsilon=0.5, costs={}))
+    cost = "331 forward and 210 backward passes in 2.0 s, for all 2 epsilons together"
+    assert "Broken at 0.5 probe 1, pgd 2" in lines
+    assert cost in " ".join(lines)
+    page = (tmp_path / "report.html").read_text()
+    assert page.count(cost) == 2 and ">Passes" not in page
+    assert [suite.get("time") for suite in ElementTree.parse(tmp_path / "junit.xml").getroot()] == [
+        "1.000"
+    ] * 2
