@@ -1,6 +1,7 @@
 """The commands and their exit codes. Each imports what it needs, so that --help is quick."""
 
 import json
+import re
 import shlex
 import signal
 import sys
@@ -60,7 +61,7 @@ def _command(body: Callable[..., int]) -> Callable[..., None]:
         except KeyboardInterrupt as stop:
             code = _say("Interrupted.", 143 if isinstance(stop, _Terminated) else 130)
         except (InputError, OSError) as error:
-            code = _say(f"Error: {error}", 2)
+            code = _say(f"Error: {_with_file(str(error), options.get('spec'))}", 2)
         except SystemExit as error:
             code = _say(f"Error: the spec's own code called exit({error.code}); mend that", 2)
         except BaseException:
@@ -68,6 +69,16 @@ def _command(body: Callable[..., int]) -> Callable[..., None]:
         raise typer.Exit(code)
 
     return guarded
+
+
+def _with_file(message: str, spec: Path | None) -> str:
+    """What is found wrong with a key after the spec was read no longer knows its file."""
+    about_key = re.match(r"(model|data|\w+processing|threat|gate|runtime)(\.\w+)*[: ]", message)
+    return (
+        f"{spec}: {message}"
+        if spec and about_key and not message.startswith(str(spec))
+        else message
+    )
 
 
 def _say(text: str, code: int) -> int:

@@ -13,7 +13,7 @@ from robaudit.batches import Batches
 from robaudit.classifier import Classifier
 from robaudit.results.records import Answer, Checks, Counterexample, Draws
 from robaudit.threat.goal import Goal
-from robaudit.threat.predicates import confidence
+from robaudit.threat.predicates.base import confidence
 from robaudit.threat.region import Region, Space
 
 # A randomized model is heard this often. Were the predicate to hold only half the time, it would

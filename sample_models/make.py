@@ -71,9 +71,9 @@ def train_digits(x: Tensor, y: Tensor, epsilon: float) -> Iterator[nn.Module]:
 def make_digits() -> None:
     pixels, labels = mnist_data()
     order = np.random.default_rng(0).permutation(len(labels))
-    images, labels = pixels[order].reshape(-1, 28, 28, 1).astype(np.uint8), labels[order]
+    images, labels = pixels[order].reshape(-1, 1, 28, 28).astype(np.uint8), labels[order]
     np.savez_compressed(HERE / "digits.npz", x=images[:HELD_OUT], y=labels[:HELD_OUT])
-    x = torch.from_numpy(images[HELD_OUT:]).reshape(-1, 1, 28, 28) / 255
+    x = torch.from_numpy(images[HELD_OUT:]) / 255
     y = torch.from_numpy(labels[HELD_OUT:])
 
     *_, plain = train_digits(x, y, epsilon=0)

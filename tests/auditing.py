@@ -96,5 +96,4 @@ def digit_net(name="robust"):
 def digits(count):
     """8-bit images, channels first, and their labels."""
     arrays = np.load(SAMPLE_MODELS / "digits.npz")
-    images = torch.from_numpy(arrays["x"][:count]).permute(0, 3, 1, 2).contiguous()
-    return images, torch.from_numpy(arrays["y"][:count])
+    return torch.from_numpy(arrays["x"][:count]), torch.from_numpy(arrays["y"][:count])

@@ -8,7 +8,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter
 
 from robaudit.attacks.apgd import Apgd
 from robaudit.attacks.base import Round, Stage
-from robaudit.attacks.cascade import STANDARD, Cascade, patient
+from robaudit.attacks.cascade import PERSISTENT, STANDARD, Cascade, patient
 from robaudit.attacks.pgd import Pgd
 from robaudit.attacks.square import Square
 from robaudit.fields import OneOf, suggest
@@ -28,9 +28,10 @@ PRESETS: dict[str, Sequence[Round]] = {
     "standard": STANDARD,
     "thorough": (
         *STANDARD,
-        *patient(STANDARD, 4) * 2,
-        *(replace(round, within=0.5) for round in Apgd().rounds()),
-        *(replace(round, within=0.3) for round in Square().rounds()),
+        *patient(STANDARD, 4),
+        *PERSISTENT,
+        *(replace(round, within=0.3) for round in Apgd().rounds()),
+        *(replace(round, within=0.15) for round in Square().rounds()),
     ),
 }
 

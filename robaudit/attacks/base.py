@@ -57,12 +57,8 @@ class Round:
     @property
     def effort(self) -> float:
         """A guess at the steps that it spends on the average sample."""
-        return (
-            (self.attack.steps + 1)
-            * self.restarts
-            * min(1, self.within)
-            * max(1, self.ways) ** min(1, self.within)
-        )
+        share = min(1, self.within)
+        return (self.attack.steps + 1) * self.restarts * share * max(1, self.ways) ** share
 
 
 class Stage(Choice):

@@ -1,6 +1,7 @@
 """The self-pruning cascade: a short look at every sample, and long ones at the near misses.
 
 `within` is the margin left over the most that any class's margin has moved, so it has no units.
+A `Descent` is given its steps, its origin, its first step size and its first and last softness.
 """
 
 from dataclasses import replace
@@ -24,16 +25,21 @@ STANDARD = (
     Round("refine", Descent(15, "closest", 2, (0.2, 0.01)), within=0.08, ways=1, enough=3),
     Round("refine", Descent(25, "random", 1.5, (0.25, 0.02)), within=0.05, ways=2, enough=3),
     Round("refine", Descent(15, "closest", 1, (0.05, 0.01)), within=0.04, ways=1, enough=3),
-    Round(
-        "refine",
-        Descent(25, "random", 1.5, (0.15, 0.01)),
-        within=0.02,
-        ways=1,
-        restarts=3,
-        enough=4,
-    ),
+    Round("refine", Descent(25, "random", 1.5, (0.15, 0.01)), 0.02, ways=1, restarts=3, enough=4),
     Round("refine", Descent(20, "closest", 1, (0.05, 0.005), scaled=True), within=0.015, ways=1),
     Round("refine", Descent(25, "closest", 0.3, scaled=True, momentum=0.5), within=0.005, ways=1),
+)
+
+# For a final sign-off: ever more restarts, each polished, on ever fewer samples.
+_NARROWING = (0.5, 4, 1), (0.25, 3, 2), (0.15, 2, 4), (0.08, 2, 6), (0.04, 1, 16)
+PERSISTENT = tuple(
+    round
+    for within, ways, restarts in _NARROWING
+    for round in (
+        Round("refine", Descent(30, "random", 2, (0.5, 0.02)), within, ways, restarts),
+        Round("refine", Descent(40, "closest", 2, (0.2, 0.01)), within, ways=1),
+        Round("refine", Descent(40, "closest", 0.7, (0.08, 0.01)), within, ways=1),
+    )
 )
 
 # For an affine model, whose reach is known for every class before any job runs.

@@ -1,8 +1,10 @@
 """One classifier, its samples and a threat: all that the commands ask of the search."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -24,9 +26,11 @@ from robaudit.search.rig import Rig
 from robaudit.search.sizing import Sizes
 from robaudit.threat.encodings import Float
 from robaudit.threat.goal import Goal
-from robaudit.threat.predicates import Case
+from robaudit.threat.predicates.base import Case
 from robaudit.threat.region import Region, Space
 from robaudit.threat.threat import Threat
+
+T = TypeVar("T")
 
 _WITNESS_POOL = 32
 
@@ -73,14 +77,12 @@ class Auditor:
         self, rows: range, plan: Plan, progress: Callable[[float], None] = lambda _: None
     ) -> list[Shard]:
         """One shard for each epsilon, rising. The costs are shared, and go to the first."""
-        rig, meter, found = self._rig_for(plan), Meter(self.classifier.passes), {}
-        with self._steady(rows.start):
-            for group, inputs in self._groups(rows):
-                audited = self._audit(group, inputs, rig, meter, progress)
-                found.update(zip(group, audited, strict=True))
+        rig, meter = self._rig_for(plan), Meter(self.classifier.passes)
+        work = partial(self._audit, rig=rig, meter=meter, progress=progress)
+        audited = self._by_shape(rows, work, purpose=rows.start)
         asked = self.threat.epsilons, self.threat.objective, plan.distrust
         shards: list[Shard] = []
-        for pairs in zip(*(found[row].records(*asked) for row in rows), strict=True):
+        for pairs in zip(*(sample.records(*asked) for sample in audited), strict=True):
             records = [record for record, _ in pairs]
             files = {record.id: file for record, file in pairs if file}
             codes = dict.fromkeys(code for record in records for code in record.findings)
@@ -90,25 +92,36 @@ class Auditor:
 
     def answers(self, rows: Sequence[int], plan: Plan) -> list[Answer]:
         """What the model says of these samples when clean."""
-        rig, found = self._rig_for(plan), {}
-        with self._steady("answers"):
-            for group, inputs in self._groups(rows):
-                hearing = rig.judge.hear(inputs, self._goal(group, inputs, rig))
-                found.update(zip(group, hearing.answers(), strict=True))
-        return [found[row] for row in rows]
+        rig = self._rig_for(plan)
+
+        def work(group: list[int], inputs: Tensor) -> list[Answer]:
+            return rig.judge.hear(inputs, self._goal(group, inputs, rig)).answers()
+
+        return self._by_shape(rows, work, purpose="answers")
 
     def replay(
         self, rows: Sequence[int], contents: Sequence[bytes], epsilon: float, plan: Plan
     ) -> list[bool]:
         """Whether each stored file is feasible, and satisfies the predicate on most draws."""
-        rig, files, found = self._rig_for(plan), dict(zip(rows, contents, strict=True)), {}
-        with self._steady("replay"):
+        rig, files = self._rig_for(plan), dict(zip(rows, contents, strict=True))
+
+        def work(group: list[int], inputs: Tensor) -> list[bool]:
+            region, goal = self._region(inputs), self._goal(group, inputs, rig)
+            ruling = rig.judge.rule_on_files(
+                [files[row] for row in group], replace(region, radius=epsilon), goal
+            )
+            return (ruling.feasible & ruling.hearing.likely).tolist()
+
+        return self._by_shape(rows, work, purpose="replay")
+
+    def _by_shape(
+        self, rows: Sequence[int], work: Callable[[list[int], Tensor], Iterable[T]], purpose: object
+    ) -> list[T]:
+        """Does `work` on the rows of each shape, and puts its results back in order."""
+        found: dict[int, T] = {}
+        with self._steady(purpose):
             for group, inputs in self._groups(rows):
-                region = replace(self._region(inputs), radius=epsilon)
-                goal = self._goal(group, inputs, rig)
-                ruling = rig.judge.rule_on_files([files[row] for row in group], region, goal)
-                holds = ruling.feasible & ruling.hearing.likely
-                found.update(zip(group, holds.tolist(), strict=True))
+                found.update(zip(group, work(group, inputs), strict=True))
         return [found[row] for row in rows]
 
     def _audit(

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from robaudit.classifier import Classifier
-from robaudit.gradients.oracle import as_logits
 from robaudit.gradients.tape import Tape
+from robaudit.gradients.traced import as_logits
 
 
 def centred(values: Tensor, dim: int = 1) -> Tensor:
@@ -45,8 +45,12 @@ def find_tap(tape: Tape, scores: Tensor) -> tuple[int, bool]:
     if not candidates:
         return 0, False
     earliest = candidates[-1][1]
+    if earliest.min() > 0 and _is_affine(earliest.log(), scores):  # as in a mean of softmaxes
+        return 0, False
     tap = next(at for at, logits in candidates if _is_affine(earliest, logits))
-    return tap, not _is_affine(earliest, scores)
+    # One less a sigmoid has lost most of its digits long before it is zero.
+    coarse = classes == 2 and are_probabilities(tape.output) and bool(tape.output.min() < 1e-3)
+    return tap, coarse or not _is_affine(earliest, scores)
 
 
 def _ranks_alike(logits: Tensor, scores: Tensor) -> bool:

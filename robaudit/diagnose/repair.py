@@ -67,9 +67,12 @@ def try_jitter(witnesses: Witnesses) -> bool:
 
 def _mended(native: Agreement, witnesses: Witnesses) -> Agreement:
     """Takes the traced gradient if it mends any witness."""
-    if (native.error <= CLOSE / 2).all():
+    oracle = witnesses.rig.traced(witnesses.region.space)
+    if (native.error <= CLOSE / 2).all() or not witnesses.agreement(oracle, []).departs_from(
+        native
+    ).any():
         return native
-    traced = witnesses.agreement(witnesses.rig.traced(witnesses.region.space))
+    traced = witnesses.agreement(oracle)
     mended = native.mended_by(traced)
     if not mended.any():
         return native

@@ -11,7 +11,7 @@ from robaudit.diagnose.differences import CLOSE, SOUND, Agreement
 from robaudit.gradients.oracle import Oracle
 from robaudit.search.ledger import Ledger
 from robaudit.search.rig import Rig
-from robaudit.threat.predicates import LOG_FLOOR
+from robaudit.threat.predicates.base import LOG_FLOOR
 
 
 @dataclass

@@ -19,7 +19,8 @@ from robaudit.search.result import Result
 from robaudit.search.rig import Rig
 from robaudit.search.trials import Subjects
 from robaudit.threat.goal import Goal
-from robaudit.threat.predicates import Case, Misclassified
+from robaudit.threat.predicates.base import Case
+from robaudit.threat.predicates.prediction import Misclassified
 from robaudit.threat.region import Region
 
 
@@ -61,8 +62,10 @@ class Witnesses:
     def outputs(self, points: Tensor) -> Tensor:
         return self.rig.judge.outputs(self.region.space.unflatten(points))
 
-    def agreement(self, oracle: Oracle, steps: Sequence[Tensor] = ()) -> differences.Agreement:
-        steps = steps or differences.ladder(self.region)
+    def agreement(
+        self, oracle: Oracle, steps: Sequence[Tensor] | None = None
+    ) -> differences.Agreement:
+        steps = differences.ladder(self.region) if steps is None else steps
         chance = Chance(self.seed, self.names, "direction")
         return differences.agreement(oracle, self.points, steps, self.goal, chance)
 

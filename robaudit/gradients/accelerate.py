@@ -36,14 +36,14 @@ def fast_copy(classifier: Classifier, example: Tensor, reduced: bool) -> Callabl
     calls = _layer_calls(twin, example)
     _fold_batch_norms(twin, calls)
     if example.dim() == 4:
-        twin.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        twin.to(memory_format=torch.channels_last)
     if not reduced:
         return twin
 
     # The first layer must see perturbations finer than bfloat16, and the last one sets the margin.
     layers = [layer for layer, _, _ in calls if not isinstance(layer, _BATCH_NORMS)]
     for layer in set(layers[:1] + layers[-1:]):
-        layer.forward = _at_full_precision(layer.forward, example.device.type)  # type: ignore[method-assign]
+        layer.forward = _at_full_precision(layer.forward, example.device.type)
     for layer in set(layers[1:-1]).difference(layers[:1] + layers[-1:]):
         layer.to(torch.bfloat16)
     return torch.autocast(example.device.type, torch.bfloat16)(twin.__call__)
@@ -60,7 +60,7 @@ def _layer_calls(model: nn.Module, example: Tensor) -> list[tuple[nn.Module, Ten
     model(example)
     for hook in hooks:
         hook.remove()
-    return calls  # type: ignore[return-value]
+    return calls
 
 
 def _fold_batch_norms(model: nn.Module, calls: list[tuple[nn.Module, Tensor, Tensor]]) -> None:

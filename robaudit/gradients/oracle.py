@@ -1,24 +1,24 @@
-"""Outputs and gradients for the search: from autograd, from a trace, or from outputs alone."""
+"""Outputs and gradients for the search, by autograd."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from math import nan
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from robaudit.batches import Batches
 from robaudit.gradients.soften import Softened
-from robaudit.gradients.tape import Tape
 from robaudit.results.records import Passes
 from robaudit.rows import Rows
 from robaudit.threat.goal import Goal
-from robaudit.threat.predicates import Case
+from robaudit.threat.predicates.base import Case
 from robaudit.threat.region import Space
 
 _JITTER_DRAWS = 16
-_PLAIN = nullcontext()
+PLAIN = nullcontext()
 
 
 @dataclass
@@ -34,6 +34,13 @@ class Reading(Rows):
     @property
     def has_gradient(self) -> bool:
         return len(self.size) > 0
+
+    def with_gradient(self, gradient: Tensor, unit: Tensor) -> Self:
+        """`gradient` is that of the drive over `unit`."""
+        size = gradient.abs().mean(dim=1, keepdim=True)
+        self.gradient = gradient.div(size).nan_to_num_(0, 0, 0)
+        self.size = (size[:, 0] * unit).nan_to_num(nan, nan)
+        return self
 
 
 @dataclass
@@ -62,10 +69,10 @@ class Oracle:
 
         outputs, scores, drive, gradient = self.batches.map(work, len(points))
         reading = self.look(points, goal, blur) if self.jitter else Reading(outputs, scores, drive)
-        return _with_gradient(reading, gradient, goal.unit)
+        return reading.with_gradient(gradient, goal.unit)
 
     def forward(
-        self, batch: Tensor, case: Case, mode: AbstractContextManager = _PLAIN
+        self, batch: Tensor, case: Case, mode: AbstractContextManager = PLAIN
     ) -> tuple[Tensor, Tensor]:
         """The model's outputs, and the scores that the search goes by."""
         with mode:
@@ -99,7 +106,7 @@ class Oracle:
     ) -> list[Tensor]:
         with torch.enable_grad():
             batch = batch.detach().requires_grad_()
-            outputs, scores = self.forward(batch, goal.case, Softened(widths) if widths else _PLAIN)
+            outputs, scores = self.forward(batch, goal.case, Softened(widths) if widths else PLAIN)
             drive = goal.drive(scores, blur)
             gradient = None
             if drive.requires_grad:
@@ -111,74 +118,8 @@ class Oracle:
         return [outputs.detach(), scores.detach(), drive.detach(), gradient.flatten(1)]
 
 
-@dataclass
-class TracedOracle(Oracle):
-    """Differentiates what the model computed, whatever it told autograd."""
-
-    tap: int = 0
-
-    def forward(
-        self, batch: Tensor, case: Case, mode: AbstractContextManager = _PLAIN
-    ) -> tuple[Tensor, Tensor]:
-        smooth = getattr(self.model, "smooth", False)
-        if not (batch.requires_grad or self.tap or smooth):
-            return super().forward(batch, case)
-        tape = Tape(self.model, batch)
-        self.passes.forward += len(batch)
-        with torch.enable_grad(), mode:  # what has a gradient is what a replay can smooth
-            leaf = batch if batch.requires_grad else batch.detach().requires_grad_()
-            result = tape.replay(leaf, self.tap, smooth)
-        scores = as_logits(result, len(batch)).log_softmax(1) if self.tap else case.scores(result)
-        return tape.output, scores
-
-    def scores(self, points: Tensor, goal: Goal, outputs: Tensor) -> Tensor:
-        return self._heard(points, goal)[1] if self.tap else goal.case.scores(outputs)
-
-
-@dataclass
-class EstimatedOracle(Oracle):
-    """Takes a finite difference of `stride` for each of at most `blocks` groups of elements."""
-
-    blocks: int = 1
-    stride: float = 0.0
-
-    def read(
-        self, points: Tensor, goal: Goal, blur: float | None = None, softness: float = 0.0
-    ) -> Reading:
-        reading = self.look(points, goal, blur)
-        block = self.space.blocks(self.blocks)
-        gradient, sizes = torch.empty_like(points), torch.bincount(block)
-        for row, point in enumerate(points):
-            # Toward the middle of the domain, where there is always room.
-            upward = (self.space.high[0] - point >= point - self.space.low[0]) * 2.0 - 1
-            upward = torch.bincount(block.cpu(), upward.cpu()).to(points.device).ge(0) * 2.0 - 1
-            rises = []
-            for some in torch.arange(len(sizes), device=points.device).split(self.batches.size):
-                step = (block == some[:, None]) * (upward[some, None] * self.stride)
-                moved = (point + step).clamp_(self.space.low, self.space.high)
-                same = goal[torch.full_like(some, row)]
-                rises.append(self.look(moved, same, blur).drive - reading.drive[row])
-            gradient[row] = (torch.cat(rises) / goal.unit[row] * upward / sizes / self.stride)[
-                block
-            ]
-        return _with_gradient(reading, gradient, goal.unit)
-
-
-def as_logits(values: Tensor, rows: int) -> Tensor:
-    """One logit stands for two classes."""
-    values = values.double().reshape(rows, -1)
-    return values if values.shape[1] > 1 else torch.cat([torch.zeros_like(values), values], dim=1)
-
-
 def _mean(draws: Iterator[list[Tensor]]) -> list[Tensor]:
     total, count = next(draws), 1
     for draw in draws:
         total, count = [a + b for a, b in zip(total, draw, strict=True)], count + 1
     return total if count == 1 else [part / count for part in total]
-
-
-def _with_gradient(reading: Reading, gradient: Tensor, unit: Tensor) -> Reading:
-    size = gradient.abs().mean(dim=1, keepdim=True)
-    reading.gradient = gradient.div(size).nan_to_num_(0, 0, 0)
-    reading.size = (size[:, 0] * unit).nan_to_num(nan, nan)
-    return reading

@@ -43,9 +43,16 @@ def _hardtanh(min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
     return Kinks(min_val, max_val)
 
 
-_KINKS: dict[Callable, Callable[..., Kinks]] = {
+def _clamp(min: Any = None, max: Any = None) -> Kinks | None:
+    plain = isinstance(min, int | float) and isinstance(max, int | float | None)
+    return Kinks(min, max) if plain else None
+
+
+_KINKS: dict[Callable, Callable[..., Kinks | None]] = {
     **dict.fromkeys([F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], _relu),
     **dict.fromkeys([aten.relu.default, aten.relu_.default], _relu),
+    **dict.fromkeys([torch.clamp, torch.clip, Tensor.clamp, Tensor.clip], _clamp),
+    **dict.fromkeys([torch.clamp_min, Tensor.clamp_min, aten.clamp.default], _clamp),
     **dict.fromkeys([F.relu6, aten.relu6.default], _relu6),
     **dict.fromkeys([F.leaky_relu, aten.leaky_relu.default], _leaky_relu),
     **dict.fromkeys([F.hardtanh, aten.hardtanh.default, aten.hardtanh_.default], _hardtanh),
@@ -128,15 +135,12 @@ class Softened(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if args and func in _KINKS and args[0].requires_grad:
-            return _SoftSlope.apply(args[0], _KINKS[func](*args[1:], **kwargs), self.width(args[0]))
-        if (
-            args
-            and func in _POOLS
-            and args[0].requires_grad
-            and (side := _tile_side(*args, **kwargs))
-        ):
-            return _SoftPool.apply(args[0], side, self.width(args[0]))
+        if (func in _KINKS or func in _POOLS) and args and args[0].requires_grad:
+            x = args[0]
+            if func in _KINKS and (kinks := _KINKS[func](*args[1:], **kwargs)):
+                return _SoftSlope.apply(x, kinks, self.width(x))
+            if func in _POOLS and (side := _tile_side(*args, **kwargs)):
+                return _SoftPool.apply(x, side, self.width(x))
         return func(*args, **kwargs)
 
     def width(self, x: Tensor) -> float:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from robaudit.gradients.soften import Softened
 
@@ -18,6 +18,7 @@ _STRAIGHT_THROUGH = {"detach", "round", "floor", "ceil", "trunc"}
 # These have no useful slope either, and no fixed one to stand in for it.
 _FLAT = {"sign", "sgn", "heaviside", "floor_divide", "remainder", "fmod", "frac"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+_HALVES = (torch.float16, torch.bfloat16)
 _LEAST_CORRELATION = 0.5
 
 
@@ -69,7 +70,8 @@ class Tape(TorchDispatchMode):
     def replay(self, points: Tensor, skipped: int = 0, smooth: bool = False) -> Tensor:
         """The output for `points`, or the result of the call before the last `skipped`.
 
-        Gradients pass straight through rounding; with `smooth`, the values do too.
+        Gradients pass straight through rounding; with `smooth`, the values do too, and half
+        precision becomes single.
         """
         shadows, connected = {id(self.input): points}, [points]
 
@@ -82,7 +84,8 @@ class Tape(TorchDispatchMode):
 
         calls = self.calls[: len(self.calls) - skipped]
         for call in calls:
-            result = _run(call, *tree_map_only(Tensor, shadow, (call.args, call.kwargs)), smooth)
+            args, kwargs = tree_map_only(Tensor, shadow, (call.args, call.kwargs))
+            result = _run(call, args, kwargs, smooth)
             for recorded, value in zip(_tensors(call.result), _tensors(result), strict=True):
                 shadows[id(recorded)] = value = _bridged(value, connected)
                 if value.grad_fn is not None:
@@ -122,6 +125,8 @@ class Tape(TorchDispatchMode):
 
 
 def _run(call: Call, args: tuple, kwargs: dict, smooth: bool) -> Any:
+    if smooth:
+        args, kwargs = tree_map(_at_least_single, (args, kwargs))
     if call.name in _FLAT or kwargs.get("rounding_mode"):
         args = tree_map_only(Tensor, Tensor.detach, args)
     if call.name not in _STRAIGHT_THROUGH or not args[0].requires_grad:
@@ -131,6 +136,12 @@ def _run(call: Call, args: tuple, kwargs: dict, smooth: bool) -> Any:
         return x
     result = call.op(x.detach(), *args[1:], **kwargs)
     return x if call.op._schema.is_mutable else result + (x - x.detach())
+
+
+def _at_least_single(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _HALVES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
 
 
 def _finite_only(gradients: tuple, _: tuple) -> tuple:

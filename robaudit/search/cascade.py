@@ -25,9 +25,7 @@ class Cascade:
     rounds: Sequence[Round]
     oracles: Oracles
     seed: int
-    weights: Tensor | None = (
-        None  # [classes, elements], where the model is affine and ways are classes
-    )
+    weights: Tensor | None = None  # [classes, elements] of an affine model, if ways are classes
 
     def run(
         self, ledger: Ledger, meter: Meter, advance: Callable[[float], None] = lambda _: None
@@ -39,9 +37,8 @@ class Cascade:
                 samples, ways = self._jobs(round, ledger)
                 waves = list(_waves(samples, _BATCHES_IN_A_WAVE * self.oracles.fast.batches.size))
                 for wave in waves:
-                    self._search(
-                        number, samples[wave], None if ways is None else ways[wave], ledger
-                    )
+                    aims = None if ways is None else ways[wave]
+                    self._search(number, samples[wave], aims, ledger)
                     advance(round.effort / effort / len(waves))
                 if not waves:
                     advance(round.effort / effort)
@@ -49,11 +46,8 @@ class Cascade:
 
     def _search(self, number: int, samples: Tensor, ways: Tensor | None, ledger: Ledger) -> None:
         round = self.rounds[number]
-        jobs = zip(
-            samples.tolist(),
-            repeat(None) if ways is None else ways.tolist(),
-            cycle(range(round.restarts)),
-        )
+        aims = repeat(None) if ways is None else ways.tolist()
+        jobs = zip(samples.tolist(), aims, cycle(range(round.restarts)))
         names = [f"{ledger.names[sample]}/{way}/{restart}" for sample, way, restart in jobs]
         chance = Chance(self.seed, names, f"{round.stage}/{number}")
         search(round, samples, ways, ledger, self.oracles, chance)

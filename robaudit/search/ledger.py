@@ -9,7 +9,7 @@ from torch import Tensor
 from robaudit.gradients.oracle import Reading
 from robaudit.search.result import Result
 from robaudit.search.triage import Triage
-from robaudit.search.trials import Subjects, trials
+from robaudit.search.trials import Ruled, Subjects, trials
 from robaudit.verify import Judge
 
 # A success by less than this share of the unit might not replay on other hardware.
@@ -72,7 +72,7 @@ class Ledger:
 
         The candidate is the projection of `proposed`, unless `delta` gives another.
         """
-        ruled = []
+        ruled: list[Ruled] = []
         for part in self.judge.batches.slices(len(samples)):
             subjects = self.subjects[samples[part]]
             feasible = subjects.region.project(proposed[part]) if delta is None else delta[part]

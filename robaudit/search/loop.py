@@ -1,6 +1,6 @@
 """The one loop that every attack runs in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 import torch
@@ -54,12 +54,8 @@ def search(
     chance: Chance,
 ) -> None:
     """Runs a job for each of `samples`. A sample's jobs end when the judge accepts one of them."""
-    attack, region, goal = (
-        round.attack,
-        ledger.subjects.region[samples],
-        ledger.subjects.goal[samples],
-    )
-    goal.way = ways
+    attack, region = round.attack, ledger.subjects.region[samples]
+    goal = replace(ledger.subjects.goal[samples], way=ways)
     proposed, state = attack.start(region, ledger.closest[samples], chance)
     rank = torch.full_like(goal.unit, inf)
     jobs = Jobs(samples, region, goal, proposed, state, proposed, rank, rank < 0)

@@ -10,7 +10,9 @@ from torch import Tensor
 from robaudit.batches import Batches
 from robaudit.classifier import Classifier
 from robaudit.gradients.accelerate import fast_copy
-from robaudit.gradients.oracle import EstimatedOracle, Oracle, TracedOracle
+from robaudit.gradients.estimated import EstimatedOracle
+from robaudit.gradients.oracle import Oracle
+from robaudit.gradients.traced import TracedOracle
 from robaudit.results.plan import Plan
 from robaudit.search.loop import Oracles
 from robaudit.threat.region import Region, Space

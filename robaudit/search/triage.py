@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robaudit.attacks.base import Round
-from robaudit.threat.predicates import CLOSED
+from robaudit.threat.predicates.base import CLOSED
 
 # A sample's reach is judged by this many of its nearest ways; far ones may swing wildly.
 _NEAREST = 10

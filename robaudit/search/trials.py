@@ -14,6 +14,8 @@ from robaudit.threat.goal import Goal
 from robaudit.threat.region import Region
 from robaudit.verify import Judge
 
+Ruled = tuple[Trial, float, Counterexample | None]
+
 
 @dataclass
 class Subjects(Rows):
@@ -28,7 +30,7 @@ class Subjects(Rows):
 
 def trials(
     judge: Judge, subjects: Subjects, stages: Sequence[str], proposed: Tensor, delta: Tensor
-) -> Iterator[tuple[Trial, float, Counterexample | None]]:
+) -> Iterator[Ruled]:
     """For each feasible `delta`: its trial, its margin, and its file if it is a counterexample."""
     goal, clean = subjects.goal, subjects.clean
     ruling = judge.rule(subjects.region.candidate(delta), subjects.region, goal)

@@ -9,9 +9,7 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
-from robaudit.fields import Choice, OneOf
-
-Range = tuple[float, float]
+from robaudit.fields import Choice, OneOf, Range
 
 
 class Encoding(Choice):
@@ -73,7 +71,7 @@ class Png(Uint8):
         return file.getvalue()
 
     def _read(self, content: bytes) -> np.ndarray:
-        pixels = np.atleast_3d(Image.open(BytesIO(content), formats=[self.name]))
+        pixels = np.atleast_3d(np.asarray(Image.open(BytesIO(content), formats=[self.name])))
         return pixels.transpose(2, 0, 1).copy()
 
 

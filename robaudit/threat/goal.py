@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robaudit.rows import Rows
-from robaudit.threat.predicates import Case, Predicate, soft_max
+from robaudit.threat.predicates.base import Case, Predicate, soft_max
 
 # How many of the highest classes set a sample's unit.
 _LEADING = 10

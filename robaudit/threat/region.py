@@ -8,9 +8,10 @@ from math import prod
 import torch
 from torch import Tensor
 
+from robaudit.fields import Range
 from robaudit.rows import Rows
 from robaudit.threat.domain import Domain
-from robaudit.threat.encodings import Encoding, Range
+from robaudit.threat.encodings import Encoding
 from robaudit.threat.norms import Norm
 from robaudit.threat.norms.base import bisect
 

@@ -11,18 +11,14 @@ from torch import Tensor
 from robaudit.chance import Chance
 from robaudit.data.samples import Samples
 from robaudit.errors import InputError
-from robaudit.fields import Number, Section
+from robaudit.fields import Number, Section, any_case
 from robaudit.threat.encodings import AnyEncoding, Float
 from robaudit.threat.norms import AnyNorm
-from robaudit.threat.predicates import (
-    AnyPredicate,
-    Misclassified,
-    Predicate,
-    Python,
-    Score,
-    TargetReached,
-    class_index,
-)
+from robaudit.threat.predicates import AnyPredicate
+from robaudit.threat.predicates.base import Predicate, class_index
+from robaudit.threat.predicates.prediction import Misclassified, TargetReached
+from robaudit.threat.predicates.python import Python
+from robaudit.threat.predicates.score import Score
 
 MOST_EPSILONS = 64
 TARGET_RULES = ("least_likely", "random", "from_data")
@@ -30,14 +26,10 @@ TARGET_RULES = ("least_likely", "random", "from_data")
 Epsilon = Annotated[Number, Field(ge=0)]
 
 
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
 class Threat(Section):
     norm: AnyNorm
     epsilon: Epsilon | Annotated[list[Epsilon], Field(min_length=1, max_length=MOST_EPSILONS)]
-    goal: Annotated[Literal["untargeted", "targeted"], BeforeValidator(_lower)] = "untargeted"
+    goal: Annotated[Literal["untargeted", "targeted"], BeforeValidator(any_case)] = "untargeted"
     target: int | str | None = None
     success: AnyPredicate | None = None
     encoding: AnyEncoding = Float()
@@ -48,7 +40,7 @@ class Threat(Section):
         # Written out, so that leaving it out asks the same question as giving it.
         if not isinstance(fields, dict) or fields.get("success") is not None:
             return fields
-        targeted = _lower(fields.get("goal")) == "targeted"
+        targeted = any_case(fields.get("goal")) == "targeted"
         return fields | {"success": TargetReached() if targeted else Misclassified()}
 
     @model_validator(mode="after")
@@ -90,7 +82,7 @@ class Threat(Section):
         if self.target is None:
             return None
         labels, classes = samples.labels[list(rows)], len(samples.class_names)
-        match _lower(self.target):
+        match any_case(self.target):
             case "least_likely":
                 wrong = (
                     clean_outputs().cpu().scatter(1, torch.from_numpy(labels)[:, None], math.inf)
@@ -109,12 +101,12 @@ class Threat(Section):
     def check(self, samples: Samples) -> list[str]:
         """Refuses a threat that does not fit the data, and returns what is worth saying."""
         self.predicate.check(samples.class_names)
-        if _lower(self.target) == "from_data" and samples.targets is None:
+        if any_case(self.target) == "from_data" and samples.targets is None:
             raise InputError(
                 "threat.target is from_data, but the data has no targets; "
                 "add a `target` array or column, or name a class"
             )
-        if self.target is not None and _lower(self.target) not in TARGET_RULES:
+        if self.target is not None and any_case(self.target) not in TARGET_RULES:
             class_index(self.target, samples.class_names, "threat.target")
         low, high = float(samples.domain.low.min()), float(samples.domain.high.max())
         self._check_encoding(samples, high - low)
