@@ -12,6 +12,7 @@ from torch import nn
 from robaudit.classifier import Classifier
 from robaudit.gradients.accelerate import fast_copy
 from robaudit.gradients.soften import Softened
+from robaudit.gradients.tape import Tape
 
 
 def test_batches_and_shards_change_no_outcome_and_no_pruning():
@@ -55,18 +56,19 @@ def test_thorough_breaks_all_that_standard_does():
     assert thorough.passes > standard.passes
 
 
-def test_every_pass_is_counted():
+def test_every_pass_is_counted(monkeypatch):
     seen = []
 
-    def counting(net, x):
-        outputs = net(x)
-        seen.append(len(x))
+    def counted(outputs):
+        seen.append(len(outputs))
         if outputs.requires_grad:
             outputs.register_hook(lambda gradient: seen.append(len(gradient)))
         return outputs
 
-    audited = audit(Wrapped(digit_net(), counting), *digits(20), epsilon=0.15)
-    assert audited.passes == sum(seen) + 8  # the witnesses' trace is replayed without the wrapper
+    replay = Tape.replay  # it runs the model's operations without calling the model
+    monkeypatch.setattr(Tape, "replay", lambda *args: counted(replay(*args)))
+    audited = audit(Wrapped(digit_net(), lambda net, x: counted(net(x))), *digits(20), epsilon=0.15)
+    assert audited.passes == sum(seen)
 
 
 def test_a_curve_is_monotone_shares_its_work_and_is_as_strong_as_single_audits():
