@@ -84,7 +84,7 @@ class Parquet(ColumnSource):
         try:
             from pyarrow import ArrowException, parquet
         except ImportError:
-            raise InputError(f"{path} needs pyarrow: pip install 'robaudit[parquet]'") from None
+            raise InputError(f"{path} needs pyarrow: pip install pyarrow") from None
         try:
             # With a buffer, a row group is streamed instead of being read whole.
             with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:

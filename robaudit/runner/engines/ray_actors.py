@@ -20,7 +20,7 @@ from robaudit.spec import Spec
 try:
     import ray
 except ImportError:
-    raise InputError("runtime.engine: ray needs Ray; pip install 'robaudit[ray]'") from None
+    raise InputError("runtime.engine: ray needs Ray; pip install ray") from None
 
 
 class Actor:
