@@ -30,8 +30,8 @@ PRESETS: dict[str, Sequence[Round]] = {
         *STANDARD,
         *patient(STANDARD, 4),
         *PERSISTENT,
-        *(replace(round, within=0.3) for round in Apgd().rounds()),
-        *(replace(round, within=0.15) for round in Square().rounds()),
+        *(replace(round, within=0.2) for round in Apgd().rounds()),
+        *(replace(round, within=0.1) for round in Square().rounds()),
     ),
 }
 

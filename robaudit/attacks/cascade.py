@@ -23,22 +23,21 @@ STANDARD = (
     Round("refine", Descent(10, "closest", 1, (0.15, 0.02)), within=0.18, ways=2, enough=3),
     Round("refine", Descent(15, "random", 1.5, (0.4, 0.02)), within=0.12, ways=3, enough=3),
     Round("refine", Descent(15, "closest", 2, (0.2, 0.01)), within=0.08, ways=1, enough=3),
-    Round("refine", Descent(25, "random", 1.5, (0.25, 0.02)), within=0.05, ways=2, enough=3),
+    Round("refine", Descent(25, "random", 1.5, (0.25, 0.01)), 0.05, ways=2, restarts=2, enough=3),
     Round("refine", Descent(15, "closest", 1, (0.05, 0.01)), within=0.04, ways=1, enough=3),
-    Round("refine", Descent(25, "random", 1.5, (0.15, 0.01)), 0.02, ways=1, restarts=3, enough=4),
     Round("refine", Descent(20, "closest", 1, (0.05, 0.005), scaled=True), within=0.015, ways=1),
     Round("refine", Descent(25, "closest", 0.3, scaled=True, momentum=0.5), within=0.005, ways=1),
 )
 
-# For a final sign-off: ever more restarts, each polished, on ever fewer samples.
-_NARROWING = (0.5, 4, 1), (0.25, 3, 2), (0.15, 2, 4), (0.08, 2, 6), (0.04, 1, 16)
+# For a final sign-off: ever more restarts, of changing softness, on ever fewer samples.
+_NARROWING = (0.5, 3, 1), (0.3, 2, 2), (0.2, 1, 6), (0.12, 1, 10), (0.06, 1, 16)
 PERSISTENT = tuple(
     round
     for within, ways, restarts in _NARROWING
+    for softness in (0.5, 0.2)
     for round in (
-        Round("refine", Descent(30, "random", 2, (0.5, 0.02)), within, ways, restarts),
-        Round("refine", Descent(40, "closest", 2, (0.2, 0.01)), within, ways=1),
-        Round("refine", Descent(40, "closest", 0.7, (0.08, 0.01)), within, ways=1),
+        Round("refine", Descent(40, "random", 1.5, (softness, 0.008)), within, ways, restarts),
+        Round("refine", Descent(40, "closest", 1.5, (softness / 3, 0.005)), within, ways=1),
     )
 )
 

@@ -176,9 +176,11 @@ class Auditor:
     @contextmanager
     def _steady(self, purpose: object) -> Iterator[None]:
         """The same draws and the same arithmetic every time. TF32 would not be full precision."""
+        # cuDNN's recurrent layers have no backward pass in eval mode.
+        cudnn = not any(isinstance(layer, torch.nn.RNNBase) for layer in self.classifier.modules())
         with (
             seeded_model(self.device, self.seed, purpose),
-            torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+            torch.backends.cudnn.flags(enabled=cudnn, deterministic=True, allow_tf32=False),
             torch.no_grad(),
         ):
             yield

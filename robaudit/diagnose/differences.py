@@ -24,7 +24,7 @@ from robaudit.user_code import is_out_of_memory
 
 # Shares of the inputs' scale, in the order tried. Short ones pass between the kinks of a deep
 # network; long ones rise above rounding and low precision.
-STRIDES = (1e-3, 1e-4, 1e-2, 1e-5, 1e-1)
+STRIDES = (3e-4, 3e-3, 3e-5, 2e-2, 1e-1)
 CLOSE, SOUND = 0.1, 0.3  # errors that need no other stride, and that need no repair
 _DIRECTIONS = 3
 _BLUR = 0.3
