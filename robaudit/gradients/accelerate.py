@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from robaudit.classifier import Classifier
+from robaudit.gradients.stem import is_strided_stem, quick_forward
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -37,6 +38,8 @@ def fast_copy(classifier: Classifier, example: Tensor, reduced: bool) -> Callabl
     _fold_batch_norms(twin, calls)
     if example.dim() == 4:
         twin.to(memory_format=torch.channels_last)
+    if calls and example.is_cpu and is_strided_stem(first := calls[0][0]):
+        first.forward = quick_forward(first)
     if not reduced:
         return twin
 

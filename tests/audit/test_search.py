@@ -12,6 +12,7 @@ from torch import nn
 from robaudit.classifier import Classifier
 from robaudit.gradients.accelerate import fast_copy
 from robaudit.gradients.soften import Softened
+from robaudit.gradients.stem import is_strided_stem, quick_forward
 from robaudit.gradients.tape import Tape
 
 
@@ -150,6 +151,19 @@ def test_the_fast_copy_folds_batch_norm_and_leaves_the_original_alone():
     assert torch.allclose(twin(x), before, atol=1e-5)
     assert torch.allclose(fast_copy(classifier, x, reduced=True)(x), before, atol=0.03)
     assert torch.equal(classifier(x), before)
+
+
+@pytest.mark.parametrize(("kernel", "padding"), [(1, 0), (3, 0), (3, 1), (4, 1), (7, 3)])
+@pytest.mark.parametrize("size", [(12, 12), (11, 14)])
+def test_a_strided_first_layer_keeps_its_gradient(kernel, padding, size):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(3, 5, kernel, 2, padding), torch.randn(2, 3, *size, requires_grad=True)
+    assert is_strided_stem(layer)
+    plain, quick = layer(x), quick_forward(layer.requires_grad_(False))(x)
+    flow = torch.randn_like(plain)
+    assert torch.equal(quick, plain)
+    gradients = (torch.autograd.grad(outputs, x, flow)[0] for outputs in (quick, plain))
+    assert torch.allclose(*gradients, atol=1e-5)
 
 
 @pytest.mark.parametrize(
