@@ -24,7 +24,7 @@ class Probe(Stage):
 
 
 PRESETS: dict[str, Sequence[Round]] = {
-    "quick": Pgd(steps=20, restarts=2).rounds(),
+    "quick": Pgd(steps=10).rounds(),
     "standard": STANDARD,
     "thorough": (
         *STANDARD,

@@ -28,7 +28,7 @@ class Sizes:
     def batch(self) -> int:
         """On a CPU the activations should stay in cache; a GPU must be kept busy."""
         if self.device.type == "cpu":
-            return _between(4, 2**20 / self.largest, 512)
+            return _between(8, 2**20 / self.largest, 512)
         return _between(16, 2**26 / self.largest, 4096)
 
     @property
