@@ -1,6 +1,7 @@
 """A name in the user's own code, written `file.py:name` or `package.module:name`."""
 
 import hashlib
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -12,7 +13,7 @@ from pydantic_core import core_schema
 
 from robaudit.errors import InputError
 from robaudit.fields import spec_folder, suggest
-from robaudit.user_code import Imported, blame, import_source
+from robaudit.user_code import Imported, blame, import_source, without_bytecode
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Reference:
             names = [name for name, value in vars(module).items() if callable(value)]
             remedy = suggest(self.name, names) if names else "define it there"
             raise InputError(f"{self.source} has no {self.name}; {remedy}") from None
+
+    def call(self, arguments: dict[str, Any]) -> Any:
+        """A function may import more of the user's modules when it runs."""
+        with without_bytecode():
+            return self.load()(**deepcopy(arguments))
 
     def code_digest(self) -> str:
         """Of the user's source files behind the name, wherever they lie on disk."""

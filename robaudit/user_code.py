@@ -75,9 +75,18 @@ def import_source(source: Path | str, folder: Path) -> Imported:
     return Imported(module, texts)
 
 
-def _import(name: str, file: Path | None) -> ModuleType:
-    # Cached bytecode would litter the user's folder, and outlive an edit in the same second.
+@contextmanager
+def without_bytecode() -> Iterator[None]:
+    """Cached bytecode would litter the user's folder, and outlive an edit in the same second."""
     setting, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = setting
+
+
+@without_bytecode()
+def _import(name: str, file: Path | None) -> ModuleType:
     try:
         if file is None or name in sys.modules:
             return importlib.import_module(name)
@@ -89,8 +98,6 @@ def _import(name: str, file: Path | None) -> ModuleType:
     except BaseException:
         sys.modules.pop(name, None)
         raise
-    finally:
-        sys.dont_write_bytecode = setting
 
 
 def _look_first_in(folders: list[Path]) -> None:

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterator
-from copy import deepcopy
 from functools import cache, partial
 from typing import Any
 
@@ -29,9 +28,8 @@ class Factory(Source):
 
     def stored(self) -> Stored:
         name = f"data.factory {self.factory}"
-        make = self.factory.load()
         with blame(f"calling {name}", "check it and data.args"):
-            dataset = make(**deepcopy(self.args))
+            dataset = self.factory.call(self.args)
         return _from_dataset(dataset, name)
 
 

@@ -30,14 +30,13 @@ class Factory(Source):
         return self.factory.code_digest()
 
     def _load(self, checkpoint: Path | None) -> LoadedModel:
-        build = self.factory.load()
-        if isinstance(build, nn.Module):
+        if isinstance(self.factory.load(), nn.Module):
             raise InputError(
                 f"model.factory: {self.factory} is a model already; "
                 "name its class, or a function that returns a new one"
             )
         with blame(f"model.factory: calling {self.factory}", "check it and model.args"):
-            net = build(**copy.deepcopy(self.args))
+            net = self.factory.call(self.args)
         if not isinstance(net, nn.Module):
             raise InputError(
                 f"model.factory: {self.factory} returned {type(net).__name__}; "

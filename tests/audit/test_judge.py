@@ -84,11 +84,13 @@ def test_ties_follow_argmax_and_constant_outputs_clear_nothing():
 def test_nan_is_neither_success_nor_survival(limit):
     net, x, y = linear_case(2)
     spoiled = Wrapped(net, lambda net, x: net(x) + 0 / (x[:, :1] < limit).float())
-    x[:, 0] = torch.linspace(0.35, 0.65, 20).repeat(3)
+    x[:, 0] = torch.linspace(0.35, 0.65, 4).repeat(15)
     y = net(x).argmax(dim=1)
     audited = audit(spoiled, x, y, epsilon=0.02)
     assert set(np.array(audited.outcomes())[x[:, 0] >= limit]) <= {"inconclusive"}
     assert "non_finite_outputs" in audited.codes
+    met_nan = [r for r in audited.records if (r.probe or r.clean).prediction is None]
+    assert met_nan and {record.outcome for record in met_nan} <= {"inconclusive", "broken"}
     assert all(np.isfinite(r.final.outputs).all() for r in audited.records if r.outcome == "broken")
 
 

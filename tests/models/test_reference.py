@@ -46,14 +46,15 @@ def test_the_digest_ignores_the_place_and_unrelated_files(tmp_path):
     assert refer(tmp_path / "b", files={**project(1), "train.py": "x = 1"}).code_digest() == one
 
 
-def test_the_digest_covers_an_import_inside_a_function(tmp_path):
+def test_the_digest_covers_an_import_inside_a_function(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
     nets = "def build():\n    from parts.deep import WIDTH\n    return WIDTH"
     first = refer(tmp_path, files={"nets.py": nets, "parts/deep.py": "WIDTH = 1"})
     digest = first.code_digest()
-    assert first.load()() == 1
+    assert first.call({}) == 1
     second = refer(tmp_path, files={"parts/deep.py": "WIDTH = 2"})
     assert second.code_digest() != digest
-    assert second.load()() == 2
+    assert second.call({}) == 2
 
 
 @pytest.mark.parametrize("text", ["zoo/nets.py:build", "zoo.nets:build"])
