@@ -71,7 +71,6 @@ def _beside_spec(path: Path, info: ValidationInfo) -> Path:
 Number = Annotated[
     float, AllowInfNan(False), BeforeValidator(_read_number, json_schema_input_type=float | str)
 ]
-Share = Annotated[Number, Field(ge=0, le=1)]
 Numbers = Annotated[
     tuple[Number, ...],
     Field(min_length=1),
