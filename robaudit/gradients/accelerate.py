@@ -11,6 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from robaudit.classifier import Classifier
 from robaudit.gradients.stem import is_strided_stem, quick_forward
+from robaudit.gradients.winograd import tiled_forward, worth_tiling
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -41,6 +42,8 @@ def fast_copy(classifier: Classifier, example: Tensor, reduced: bool) -> Callabl
     if calls and example.is_cpu and is_strided_stem(first := calls[0][0]):
         first.forward = quick_forward(first)
     if not reduced:
+        for layer in worth_tiling(layer for layer, _, _ in calls if example.is_cpu):
+            layer.forward = tiled_forward(layer)
         return twin
 
     # The first layer must see perturbations finer than bfloat16, and the last one sets the margin.
