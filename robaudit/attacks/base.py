@@ -53,6 +53,8 @@ class Round:
     estimated: bool = False  # whether its gradients come from outputs alone
     survey: bool = False  # a sample with one way in reach gets jobs for the far ones too
     enough: float = inf  # skip a way on which this many rounds in a row have ended alike
+    late: float = inf  # as `within`, but over the margin removed since the first two rounds
+    forecast: float = inf  # as `within`, for the margin that the first step is predicted to leave
 
     @property
     def effort(self) -> float:

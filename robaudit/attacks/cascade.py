@@ -17,16 +17,26 @@ STANDARD = (
     Round("pgd", Descent(2, "closest", 1.5, (0.5, 0.15), (0.12, 0.08), scaled=True)),
     Round("pgd", Descent(5, "closest", 2, (0.7, 0.08), (0.1, 0.02)), within=0.5),
     # One class at a time, since the nearest is not always the easiest.
-    Round("classes", Descent(1, "clean", soft=(0.4, 0.4)), within=0.6, ways=9, survey=True),
+    Round("classes", Descent(1, "clean", soft=(0.4, 0.4)), 0.6, ways=9, survey=True, forecast=0.35),
     Round("classes", Descent(4, "random", 2, (0.5, 0.08)), within=0.35, ways=5),
     # Near misses, by turns from their best point and afresh.
-    Round("refine", Descent(10, "closest", 1, (0.15, 0.02)), within=0.18, ways=2, enough=3),
-    Round("refine", Descent(15, "random", 1.5, (0.4, 0.02)), within=0.12, ways=3, enough=3),
-    Round("refine", Descent(15, "closest", 2, (0.2, 0.01)), within=0.08, ways=1, enough=3),
-    Round("refine", Descent(25, "random", 1.5, (0.25, 0.01)), 0.05, ways=2, restarts=2, enough=3),
-    Round("refine", Descent(15, "closest", 1, (0.05, 0.01)), within=0.04, ways=1, enough=3),
-    Round("refine", Descent(20, "closest", 1, (0.05, 0.005), scaled=True), within=0.015, ways=1),
-    Round("refine", Descent(25, "closest", 0.3, scaled=True, momentum=0.5), within=0.005, ways=1),
+    Round("refine", Descent(10, "closest", 1, (0.15, 0.02)), 0.2, late=3, ways=2, enough=3),
+    Round("refine", Descent(15, "random", 1.5, (0.4, 0.02)), 0.15, late=0.6, ways=3, enough=3),
+    Round("refine", Descent(15, "closest", 2, (0.2, 0.01)), 0.1, late=0.5, ways=1, enough=3),
+    Round(
+        "refine",
+        Descent(25, "random", 1.5, (0.25, 0.01)),
+        0.06,
+        late=0.4,
+        ways=2,
+        restarts=2,
+        enough=3,
+    ),
+    Round("refine", Descent(15, "closest", 1, (0.05, 0.01)), 0.04, late=0.25, ways=1, enough=3),
+    Round("refine", Descent(20, "closest", 1, (0.05, 0.005), scaled=True), 0.02, late=0.1, ways=1),
+    Round(
+        "refine", Descent(25, "closest", 0.3, scaled=True, momentum=0.5), 0.008, late=0.04, ways=1
+    ),
 )
 
 # For a final sign-off: ever more restarts, of changing softness, on ever fewer samples.
@@ -79,7 +89,15 @@ FROM_OUTPUTS = (
 def patient(rounds: tuple[Round, ...], factor: float) -> tuple[Round, ...]:
     """The same rounds, for samples `factor` times as far and for that many times the ways."""
     return tuple(
-        replace(r, within=r.within * factor, ways=_more(r.ways, factor), enough=inf) for r in rounds
+        replace(
+            r,
+            within=r.within * factor,
+            ways=_more(r.ways, factor),
+            enough=inf,
+            late=r.late * factor,
+            forecast=r.forecast * factor,
+        )
+        for r in rounds
     )
 
 

@@ -17,7 +17,12 @@ class EstimatedOracle(Oracle):
     stride: float = 0.0
 
     def read(
-        self, points: Tensor, goal: Goal, blur: float | None = None, softness: float = 0.0
+        self,
+        points: Tensor,
+        goal: Goal,
+        blur: float | None = None,
+        softness: float = 0.0,
+        copies: int = 1,
     ) -> Reading:
         reading, space = self.look(points, goal, blur), self.space
         block = space.blocks(self.blocks)

@@ -58,16 +58,25 @@ class Oracle:
         return Reading(outputs, scores, goal.drive(scores, blur))
 
     def read(
-        self, points: Tensor, goal: Goal, blur: float | None = None, softness: float = 0.0
+        self,
+        points: Tensor,
+        goal: Goal,
+        blur: float | None = None,
+        softness: float = 0.0,
+        copies: int = 1,
     ) -> Reading:
-        """As `look`, with the gradient of the goal's drive."""
+        """As `look`, with the gradient of the goal's drive.
+
+        Rows may come in runs of `copies` that differ only in their way, and share a forward pass.
+        """
         widths = [softness * width for width in self.widths] if softness else ()
 
         def work(rows: slice) -> list[Tensor]:
-            batch = self._around(self.space.unflatten(points[rows]))
+            rows = slice(rows.start * copies, rows.stop * copies)
+            batch = self._around(self.space.unflatten(points[rows][::copies]))
             return _mean(self._differentiate(each, goal[rows], blur, widths) for each in batch)
 
-        outputs, scores, drive, gradient = self.batches.map(work, len(points))
+        outputs, scores, drive, gradient = self.batches.map(work, len(points) // copies)
         reading = self.look(points, goal, blur) if self.jitter else Reading(outputs, scores, drive)
         return reading.with_gradient(gradient, goal.unit)
 
@@ -104,18 +113,25 @@ class Oracle:
     def _differentiate(
         self, batch: Tensor, goal: Goal, blur: float | None, widths: Sequence[float]
     ) -> list[Tensor]:
+        copies = len(goal.unit) // len(batch)
         with torch.enable_grad():
             batch = batch.detach().requires_grad_()
             outputs, scores = self.forward(batch, goal.case, Softened(widths) if widths else PLAIN)
+            if copies > 1:
+                outputs, scores = (x.repeat_interleave(copies, 0) for x in (outputs, scores))
             drive = goal.drive(scores, blur)
-            gradient = None
-            if drive.requires_grad:
-                # In units, so that a model's scale can neither overflow nor underflow it.
-                total = (drive / goal.unit).sum()
-                (gradient,) = torch.autograd.grad(total, batch, allow_unused=True)
-                self.passes.backward += len(batch)
-        gradient = torch.zeros_like(batch) if gradient is None else gradient
+            # In units, so that a model's scale can neither overflow nor underflow it.
+            totals = (drive / goal.unit).view(-1, copies).sum(dim=0)
+            slopes = [self._slope(total, batch, keep=copies > 1) for total in totals]
+        gradient = torch.stack(slopes, dim=1).flatten(0, 1) if copies > 1 else slopes[0]
         return [outputs.detach(), scores.detach(), drive.detach(), gradient.flatten(1)]
+
+    def _slope(self, total: Tensor, batch: Tensor, keep: bool) -> Tensor:
+        if not total.requires_grad:
+            return torch.zeros_like(batch)
+        (slope,) = torch.autograd.grad(total, batch, retain_graph=keep, materialize_grads=True)
+        self.passes.backward += len(batch)
+        return slope
 
 
 def _mean(draws: Iterator[list[Tensor]]) -> list[Tensor]:

@@ -18,6 +18,7 @@ from robaudit.search.meter import Meter
 # A search holds this many batches of jobs, and packs those that are left into full batches again
 # at each step. More would leave a CPU's cache.
 _BATCHES_IN_A_WAVE = 2
+_FULL_ENOUGH = 32  # samples in a batch, where all the jobs of each share one row of it
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Cascade:
         for number, round in enumerate(self.rounds):
             with meter.stage(round.stage):
                 samples, ways = self._jobs(round, ledger)
-                waves = list(_waves(samples, _BATCHES_IN_A_WAVE * self.oracles.fast.batches.size))
+                waves = list(_waves(samples, self._wave_size(round)))
                 for wave in waves:
                     aims = None if ways is None else ways[wave]
                     self._search(number, samples[wave], aims, ledger)
@@ -43,6 +44,11 @@ class Cascade:
                 if not waves:
                     advance(round.effort / effort)
                 ledger.triage.close_round(samples, ways)
+
+    def _wave_size(self, round: Round) -> int:
+        batch = self.oracles.fast.batches.size
+        sharing = round.ways * min(batch, _FULL_ENOUGH) if round.forecast < inf else 0
+        return max(_BATCHES_IN_A_WAVE * batch, sharing)
 
     def _search(self, number: int, samples: Tensor, ways: Tensor | None, ledger: Ledger) -> None:
         round = self.rounds[number]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from robaudit.attacks.base import Round, State
 from robaudit.chance import Chance
-from robaudit.gradients.oracle import Oracle
+from robaudit.gradients.oracle import Oracle, Reading
 from robaudit.rows import Rows
 from robaudit.search.ledger import Ledger, best_rows
 from robaudit.threat.goal import Goal
@@ -63,10 +63,14 @@ def search(
 
     for index in range(attack.steps + 1):
         last, oracle = index == attack.steps, oracles.at(round, index)
+        forecasting = not index and round.forecast < inf
         delta = jobs.region.project(jobs.proposed)
         points = jobs.region.seen(delta)
         if attack.needs_gradient and not last:
-            reading = oracle.read(points, jobs.goal, attack.blur(index), attack.softness(index))
+            manner = attack.blur(index), attack.softness(index)
+            reading = oracle.read(
+                points, jobs.goal, *manner, _copies(samples) if forecasting else 1
+            )
         else:
             reading = oracle.look(points, jobs.goal, attack.blur(index))
         gaps = jobs.goal.gaps(reading.scores)
@@ -74,11 +78,25 @@ def search(
         _keep_best(jobs, gaps.amin(dim=1), jobs.goal.holds(reading.outputs))
         if not last:
             jobs.proposed, jobs.state = attack.step(index, delta, reading, jobs.state, jobs.region)
+        if forecasting:
+            jobs = _promising(jobs, reading, ledger, round.forecast)
         if last or index % between_syncs == 0:
             jobs = _without_broken(jobs, ledger, round.stage)
             if not len(jobs.samples):
                 return
     ledger.keep_closest(jobs.samples, jobs.best, jobs.rank, round.stage)
+
+
+def _copies(samples: Tensor) -> int:
+    """How many jobs each sample has, if that is the same for all."""
+    counts = samples.unique_consecutive(return_counts=True)[1].unique()
+    return int(counts[0]) if len(counts) == 1 else 1
+
+
+def _promising(jobs: Jobs, reading: Reading, ledger: Ledger, within: float) -> Jobs:
+    assert jobs.goal.way is not None
+    gains = torch.linalg.vecdot(jobs.region.project(jobs.proposed), reading.gradient) * reading.size
+    return jobs[ledger.triage.promising(jobs.samples, jobs.goal.way, gains, within).nonzero()[:, 0]]
 
 
 def _keep_best(jobs: Jobs, margin: Tensor, holds: Tensor) -> None:

@@ -12,6 +12,10 @@ from robaudit.threat.predicates.base import CLOSED
 _NEAREST = 10
 # Two rounds agree on a way if their gaps differ by less than this share of what is left.
 _ALIKE = 0.25
+# The opening rounds take all that a linear model would give. What later ones add, with this share
+# of the reach, shows how much more a long search could find.
+_OPENING, _LEAST_LATE = 2, 0.02
+_HOPE = 2.0  # a step is given the benefit of this many times its predicted gain
 
 
 class Triage:
@@ -23,6 +27,7 @@ class Triage:
         self.found = torch.full_like(clean_gaps, inf)  # in the round under way
         self.agreed = torch.zeros_like(clean_gaps)  # rounds in a row that ended much alike
         self.promise = torch.zeros_like(self.margin)  # how much more the last round suggests
+        self.opening = self.margin  # after the opening rounds
         self.rounds = 0
 
     @property
@@ -40,7 +45,9 @@ class Triage:
         """Each job's sample, in order, and its way if the round aims at one."""
         reach = self.reach
         # Where nothing has moved there is no evidence of distance, so nothing is pruned.
-        bar = torch.where(reach > 0, round.within * reach + self.promise, inf)
+        late = self.opening - self.margin + _LEAST_LATE * reach
+        bar = torch.minimum(round.within * reach, round.late * late) + self.promise
+        bar = torch.where(reach > 0, bar, inf)
         count = min(max(round.ways, 1), self.lowest.shape[1])
         gaps, nearest = self.lowest.topk(count, dim=1, largest=False)
         near = (gaps[:, :1] if round.survey else gaps) <= bar[:, None]
@@ -48,6 +55,18 @@ class Triage:
         chosen &= self.agreed.gather(1, nearest) < round.enough
         samples, places = chosen.nonzero().repeat_interleave(round.restarts, dim=0).unbind(1)
         return samples, nearest[samples, places] if round.ways else None
+
+    def promising(self, samples: Tensor, ways: Tensor, gains: Tensor, within: float) -> Tensor:
+        """Marks the jobs that could come near, if they make the `gains` that gradients predict.
+
+        Where a sample has already beaten one such prediction, all of its others are raised to match.
+        """
+        clean = self.clean_gaps[samples, ways]
+        beaten = ((clean - self.lowest[samples, ways]) / gains).nan_to_num(inf, inf)
+        beaten = beaten.masked_fill(gains <= 0, inf)
+        factor = torch.ones_like(self.promise).scatter_reduce_(0, samples, beaten, "amax")
+        left = clean - _HOPE * factor[samples] * gains
+        return ~(left > (within * self.reach + self.promise)[samples])
 
     def observe(self, samples: Tensor, gaps: Tensor) -> None:
         self.found.scatter_reduce_(0, samples[:, None].expand_as(gaps), gaps, "amin")
@@ -58,6 +77,8 @@ class Triage:
         found, self.found = self.found, torch.full_like(self.found, inf)
         self.lowest = known.minimum(found)
         self.rounds += 1
+        if self.rounds <= _OPENING:
+            self.opening = self.margin
         if self.rounds == 1:
             return
         # A search that is still gaining is not yet evidence.
