@@ -5,6 +5,8 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +22,13 @@ class Chance:
     purpose: str
 
     def streams(self) -> Iterator[np.random.Generator]:
+        """Each lasts until the next is taken: setting a state is far quicker than seeding."""
+        stream = np.random.Generator(np.random.PCG64(0))
+        state: Any = stream.bit_generator.state
         for name in self.names:
-            yield np.random.default_rng(_number(self.seed, name, self.purpose))
+            state["state"]["state"] = _number(self.seed, name, self.purpose)
+            stream.bit_generator.state = state
+            yield stream
 
     def uniform(self, *shape: int, like: Tensor) -> Tensor:
         """[names, *shape] of values in [0, 1), on the device of `like`."""
@@ -31,7 +38,10 @@ class Chance:
         return torch.from_numpy(values).to(like.device)
 
     def signs(self, *shape: int, like: Tensor) -> Tensor:
-        return self.uniform(*shape, like=like).mul_(2).floor_().mul_(2).sub_(1)
+        count = prod(shape)
+        words = np.stack([s.bit_generator.random_raw(-(-count // 64)) for s in self.streams()])
+        bits = torch.from_numpy(np.unpackbits(words.view(np.uint8), axis=1, count=count))
+        return bits.to(like.device).view(-1, *shape).float().mul_(2).sub_(1)
 
 
 @contextmanager

@@ -63,23 +63,20 @@ _POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default)
 class _SoftSlope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kinks: Kinks, width: float) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.kinks, ctx.width = kinks, width
-        return F.leaky_relu(x, kinks.leak) if kinks.leak else x.clamp(kinks.low, kinks.high)
+        def gate(past: Tensor) -> Tensor:
+            return past.mul(1 / width).clamp_(min=-_FARTHEST).sigmoid_()
+
+        # Here rather than in the backward pass, because `x` is still in cache.
+        low, high, leak = kinks
+        slope = gate(x - low if low else x)
+        if high is not None:
+            slope *= gate(high - x)
+        ctx.save_for_backward(slope.mul_(1 - leak).add_(leak) if leak else slope)
+        return F.leaky_relu(x, leak) if leak else x.clamp(low, high)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        (gradient,), (x,), (low, high, leak) = gradients, ctx.saved_tensors, ctx.kinks
-
-        def gate(flow: Tensor, past: Tensor) -> Tensor:
-            # The slope of softplus is the sigmoid, and its kernel does all in one sweep.
-            past = past.clamp(min=-_FARTHEST * ctx.width)
-            return aten.softplus_backward(flow, past, 1 / ctx.width, _FARTHEST)
-
-        passed = gate(gradient, x - low if low else x)
-        if high is not None:
-            passed = gate(passed, high - x)
-        return passed.lerp_(gradient, leak) if leak else passed, None, None
+        return gradients[0] * ctx.saved_tensors[0], None, None
 
 
 class _SoftPool(torch.autograd.Function):

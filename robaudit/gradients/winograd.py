@@ -26,14 +26,15 @@ _KERNEL = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 2
 _OUTPUT = [[1, 0, 0, 0], [1, 1, 1, 1], [1, -1, 1, -1], [1, 2, 4, 8], [1, -2, 4, -8], [0, 0, 0, 1]]
 _PLANES = 36
 
-# With fewer channels the maps cost more than they save. Only x86 has a quick `embedding_bag`.
-_LEAST_CHANNELS = {"AVX2": 64, "AVX512": 64}
+# In a smaller layer the maps cost more than they save. Products are for one image.
+_LEAST_CHANNELS, _LEAST_PRODUCTS = 64, 1e7
 _MOST_WEIGHTS = 2**26  # they grow fourfold, to a gigabyte
 
 
 def worth_tiling(layers: Iterable[nn.Module]) -> list[nn.Conv2d]:
     """The layers that gain on this CPU, lightest first, as far as memory allows."""
-    least = _LEAST_CHANNELS.get(torch.backends.cpu.get_cpu_capability())
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return []  # only x86 has a quick `embedding_bag`
     fit = [
         layer
         for layer in dict.fromkeys(layers)
@@ -41,8 +42,7 @@ def worth_tiling(layers: Iterable[nn.Module]) -> list[nn.Conv2d]:
         and (layer.kernel_size, layer.stride, layer.dilation) == ((3, 3), (1, 1), (1, 1))
         and (layer.groups, layer.padding_mode, layer.weight.dtype) == (1, "zeros", torch.float32)
         and layer.padding in ((0, 0), (1, 1), "valid", "same")
-        and least is not None
-        and min(layer.in_channels, layer.out_channels) >= least
+        and min(layer.in_channels, layer.out_channels) >= _LEAST_CHANNELS
     ]
     fit.sort(key=lambda layer: layer.weight.numel())
     totals = torch.tensor([layer.weight.numel() for layer in fit]).cumsum(0)
@@ -52,14 +52,15 @@ def worth_tiling(layers: Iterable[nn.Module]) -> list[nn.Conv2d]:
 def tiled_forward(layer: nn.Conv2d) -> Callable[[Tensor], Tensor]:
     """Stands in for the forward method of a layer that is `worth_tiling`."""
     side = torch.tensor(_KERNEL, dtype=torch.float32) / 24
-    taps = layer.weight.permute(2, 3, 1, 0).reshape(9, -1)
-    weights = (torch.kron(side, side) @ taps).view(_PLANES, layer.in_channels, -1)
+    kernels, taps = layer.weight.permute(2, 3, 1, 0).reshape(9, -1), layer.weight.numel()
+    weights = (torch.kron(side, side) @ kernels).view(_PLANES, layer.in_channels, -1)
     padding, direct = int(layer.padding in ((1, 1), "same")), layer.forward
 
     def forward(x: Tensor) -> Tensor:
         shape = x.shape
-        if len(shape) != 4 or min(shape[2:]) + 2 * padding < 6 or not shape[0]:
-            return direct(x)  # less than one tile
+        fills_a_tile = len(shape) == 4 and shape[0] and min(shape[2:]) + 2 * padding >= 6
+        if not fills_a_tile or taps * shape[2] * shape[3] < _LEAST_PRODUCTS:
+            return direct(x)
         room = 1 << (shape[0] - 1).bit_length()
         return _Tiled.apply(x, weights, layer.bias, *_maps(room, shape[2], shape[3], padding))
 

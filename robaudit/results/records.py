@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 Outcome = Literal["clean_failure", "broken", "unbroken", "inconclusive", "not_applicable"]
 
 
-class Displacement(Struct):
+class Displacement(Struct, gc=False):
     linf: float | None
     l2: float | None
     l1: float | None
@@ -16,7 +16,7 @@ class Displacement(Struct):
     linear_gain: float | None
 
 
-class Checks(Struct):
+class Checks(Struct, gc=False):
     """A candidate's constraints, each tested on the input that was judged. None: not asked."""
 
     finite: bool
@@ -31,7 +31,7 @@ class Checks(Struct):
         return False not in astuple(self)
 
 
-class Answer(Struct):
+class Answer(Struct, gc=False):
     """What the user's model said. There is no prediction where an output is not finite."""
 
     prediction: int | None
@@ -39,7 +39,7 @@ class Answer(Struct):
     outputs: list[float | None]
 
 
-class Draws(Struct):
+class Draws(Struct, gc=False):
     """How often a randomized model satisfied the predicate."""
 
     successes: int
@@ -59,7 +59,7 @@ class Trial(Answer):
     draws: Draws | None = None
 
 
-class Record(Struct):
+class Record(Struct, gc=False):
     """A line of samples.jsonl."""
 
     id: str
@@ -96,7 +96,7 @@ class Cost(Struct):
         return Cost(Passes(forward, backward), self.seconds + other.seconds)
 
 
-class Counterexample(Struct):
+class Counterexample(Struct, gc=False):
     suffix: str
     content: bytes
 
