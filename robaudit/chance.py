@@ -21,7 +21,12 @@ class Chance:
     names: Sequence[str]
     purpose: str
 
-    def streams(self) -> Iterator[np.random.Generator]:
+    def integers(self, low: int, high: int) -> Tensor:
+        """One for each name. Stored runs hold targets drawn so, so the method must not change."""
+        seeds = (_number(self.seed, name, self.purpose) for name in self.names)
+        return torch.tensor([np.random.default_rng(seed).integers(low, high) for seed in seeds])
+
+    def _streams(self) -> Iterator[np.random.Generator]:
         """Each lasts until the next is taken: setting a state is far quicker than seeding."""
         stream = np.random.Generator(np.random.PCG64(0))
         state: Any = stream.bit_generator.state
@@ -33,13 +38,13 @@ class Chance:
     def uniform(self, *shape: int, like: Tensor) -> Tensor:
         """[names, *shape] of values in [0, 1), on the device of `like`."""
         values = np.empty((len(self.names), *shape), np.float32)
-        for row, stream in zip(values, self.streams(), strict=True):
+        for row, stream in zip(values, self._streams(), strict=True):
             stream.random(dtype=np.float32, out=row)
         return torch.from_numpy(values).to(like.device)
 
     def signs(self, *shape: int, like: Tensor) -> Tensor:
         count = prod(shape)
-        words = np.stack([s.bit_generator.random_raw(-(-count // 64)) for s in self.streams()])
+        words = np.stack([s.bit_generator.random_raw(-(-count // 64)) for s in self._streams()])
         bits = torch.from_numpy(np.unpackbits(words.view(np.uint8), axis=1, count=count))
         return bits.to(like.device).view(-1, *shape).float().mul_(2).sub_(1)
 

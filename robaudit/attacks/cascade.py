@@ -94,7 +94,7 @@ def patient(rounds: tuple[Round, ...], factor: float) -> tuple[Round, ...]:
             within=r.within * factor,
             ways=_more(r.ways, factor),
             enough=inf,
-            late=r.late * factor,
+            late=inf,
             forecast=r.forecast * factor,
         )
         for r in rounds

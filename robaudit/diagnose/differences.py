@@ -4,7 +4,7 @@ A random direction sees every element alike, so the difference's error, over its
 estimates how much of the gradient is wrong or missing, wherever that part lies.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import inf
@@ -24,7 +24,7 @@ from robaudit.user_code import is_out_of_memory
 
 # Shares of the inputs' scale, in the order tried. Short ones pass between the kinks of a deep
 # network; long ones rise above rounding and low precision.
-STRIDES = (3e-4, 3e-3, 3e-5, 2e-2, 1e-1)
+STRIDES = (3e-5, 3e-4, 3e-3, 2e-2, 1e-1)
 CLOSE, SOUND = 0.1, 0.3  # errors that need no other stride, and that need no repair
 _DIRECTIONS = 3
 _BLUR = 0.3
@@ -57,9 +57,16 @@ class Agreement:
         mine, theirs = self.gradient * self.size[:, None], other.gradient * other.size[:, None]
         return ~((mine - theirs).abs().mean(dim=1) <= CLOSE / 4 * self.size)
 
-    def mended_by(self, traced: "Agreement") -> Tensor:
-        better = (self.error > CLOSE / 2) & (traced.error < self.error / 2)
-        return better & traced.departs_from(self) | ~(self.size > 0) & (traced.size > 0)
+    def mended_by(self, check: Callable[[int], "Agreement"]) -> tuple["Agreement", Tensor]:
+        """How another gradient agrees, and the rows that it mends. `check` tries so many strides."""
+        other = check(0)
+        # The same gradient may yet agree once the outputs are no longer rounded.
+        differs = other.departs_from(self) | self.wrong(SOUND)
+        if not differs.any():
+            return other, differs
+        other = check(len(STRIDES))
+        better = (self.error > CLOSE / 2) & (other.error < self.error / 2)
+        return other, better & differs | ~(self.size > 0) & (other.size > 0)
 
     def fault(self, rows: Tensor) -> str:
         """The finding that describes those rows."""
@@ -134,7 +141,11 @@ def spot_error(oracle: Oracle, subjects: Subjects, stride: float, chance: Chance
     """The error of the clean gradient, by one-sided differences at one stride."""
     region, clean = subjects.region, subjects.clean
     moves = chance.signs(_DIRECTIONS, region.origin.shape[1], like=region.origin).transpose(0, 1)
-    ends = torch.addcmul(region.origin, moves, stride * scale(region))
+    step = stride * scale(region)
+    # Up to ten times as far for a sample whose gentle slope would be lost in rounding.
+    rise = torch.linalg.vector_norm(step * clean.gradient, dim=1) * clean.size
+    longer = (20 * _resolution(clean) / rise).nan_to_num(1).clamp(1, 10)
+    ends = torch.addcmul(region.origin, moves, step.mul_(longer[:, None].float()))
     ends.clamp_(region.space.low, region.space.high)
     rises = torch.stack([oracle.look(end, subjects.goal).drive for end in ends]) - clean.drive
     return _relative(rises, ends.sub_(region.origin), clean)
@@ -160,4 +171,8 @@ def _relative(rises: Tensor, moves: Tensor, reading: Reading) -> Tensor:
     expected = torch.linalg.vector_norm(terms[0], dim=1) * reading.size
     signal = rises.square().mean(dim=0).sqrt().maximum(expected)
     error = (missed.square().mean(dim=0).sqrt() / signal).nan_to_num(inf, inf)
-    return error.masked_fill(signal <= _RESOLUTION * reading.scores.abs().median(dim=1).values, inf)
+    return error.masked_fill(signal <= _resolution(reading), inf)
+
+
+def _resolution(reading: Reading) -> Tensor:
+    return _RESOLUTION * reading.scores.abs().median(dim=1).values

@@ -60,20 +60,19 @@ def try_jitter(witnesses: Witnesses) -> bool:
     if (averaged > 1.2 * plain).sum() < len(witnesses) / 2:
         plan.jitter = 0.0
         return False
-    plan.stride = 0.0
     witnesses.report("gradient_noisy", wary=True)
     return True
 
 
 def _mended(native: Agreement, witnesses: Witnesses) -> Agreement:
     """Takes the traced gradient if it mends any witness."""
-    oracle = witnesses.rig.traced(witnesses.region.space)
-    if (native.error <= CLOSE / 2).all() or not witnesses.agreement(oracle, []).departs_from(
-        native
-    ).any():
+    if (native.error <= CLOSE / 2).all():
         return native
-    traced = witnesses.agreement(oracle)
-    mended = native.mended_by(traced)
+    oracle, steps = (
+        witnesses.rig.traced(witnesses.region.space),
+        differences.ladder(witnesses.region),
+    )
+    traced, mended = native.mended_by(lambda count: witnesses.agreement(oracle, steps[:count]))
     if not mended.any():
         return native
     witnesses.plan.gradient = "traced"
@@ -104,6 +103,6 @@ def _weigh(found: Agreement, witnesses: Witnesses) -> None:
         witnesses.report("gradient_unusable", distrust=True)
         if not (found.size > 0).any():  # a doubtful gradient is still worth trying first
             plan.gradient = "estimated"
-    elif plan.draws == 1 and not witnesses.rig.classifier.rounds:
+    else:
         plan.stride = STRIDES[int(torch.mode(found.stride[sound]).values)]
         plan.usual_error = float(found.error[sound].median())

@@ -1,6 +1,7 @@
 """Checks each survivor's own gradient, since a fault may spare the witnesses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -28,9 +29,8 @@ class Checks:
             return {}
         found = self._agreement(rows, self.rig.native(self.oracle.space))
         # A flat spot is honest where a trace finds no slope either.
-        traced, mended = self.rig.traced(self.oracle.space), found.error < 0
-        if self._agreement(rows, traced, steps=0).departs_from(found).any():
-            mended = found.mended_by(self._agreement(rows, traced))
+        traced = self.rig.traced(self.oracle.space)
+        _, mended = found.mended_by(partial(self._agreement, rows, traced))
         faults = {
             "gradient_wrong": mended | found.wrong(SOUND),
             "gradient_zero": mended & found.dead | (ledger.most_gradient[rows] == 0),
@@ -48,8 +48,8 @@ class Checks:
         else:
             lost |= self._saturated() & (ledger.triage.reach == 0)
         rows = self._suspects()
-        if len(rows) and not plan.jitter:
-            lost[rows] |= self._agreement(rows, self.oracle).wrong(plan.error_limit)
+        if len(rows):
+            lost[rows] |= self._agreement(rows, self._unadorned()).wrong(plan.error_limit)
         return lost & self._survivors()
 
     def _survivors(self) -> Tensor:
@@ -66,11 +66,21 @@ class Checks:
             judged = triage.margin.new_tensor([result.margin for result in ledger.results])
             suspect |= triage.margin - judged > triage.reach / 2
         rows = self._survivors().nonzero()[:, 0]
-        for part in self.rig.batches.slices(len(rows) if plan.stride else 0):
-            subjects, chance = ledger.subjects[rows[part]], self._chance(rows[part], "spot")
-            error = differences.spot_error(self.oracle, subjects, plan.stride, chance)
-            suspect[rows[part]] |= error > max(CLOSE, 4 * plan.usual_error)
+        for part in self.rig.batches.slices(len(rows)):
+            suspect[rows[part]] |= self._spot_error(rows[part]) > max(CLOSE, 4 * plan.usual_error)
         return rows[suspect[rows]]
+
+    def _spot_error(self, rows: Tensor) -> Tensor:
+        """The probe's gradient will do, unless it is an average or passes through rounding."""
+        plan = self.rig.plan
+        if plan.draws > 1 or plan.jitter or self.rig.classifier.rounds:
+            return self._agreement(rows, self._unadorned(), steps=1).error
+        subjects, chance = self.ledger.subjects[rows], self._chance(rows, "spot")
+        return differences.spot_error(self.oracle, subjects, plan.stride, chance)
+
+    def _unadorned(self) -> Oracle:
+        """The gradient that was searched with, on the user's own model and with no input noise."""
+        return replace(self.oracle, model=self.rig.classifier, jitter=0.0)
 
     def _saturated(self) -> Tensor:
         subjects = self.ledger.subjects

@@ -89,9 +89,8 @@ class Threat(Section):
                 )
                 return wrong.argmin(dim=1)
             case "random":
-                streams = Chance(seed, [samples.ids[row] for row in rows], "target").streams()
-                offsets = torch.tensor([stream.integers(1, classes) for stream in streams])
-                return (torch.from_numpy(labels) + offsets) % classes
+                chance = Chance(seed, [samples.ids[row] for row in rows], "target")
+                return (torch.from_numpy(labels) + chance.integers(1, classes)) % classes
             case "from_data":
                 assert samples.targets is not None
                 return torch.from_numpy(samples.targets[list(rows)])

@@ -95,26 +95,48 @@ def test_the_scale_of_the_logits_changes_nothing(scale):
     assert audited.outcomes() == plain().outcomes()
 
 
-def test_a_fault_that_spares_the_witnesses_is_repaired_for_its_samples():
+@pytest.mark.parametrize("seed", range(3))
+def test_outputs_in_bfloat16_leave_nothing_inconclusive(seed):
+    coarse = Wrapped(digit_net(), lambda net, x: net(x).bfloat16().float())
+    audited = audit(coarse, *digits(8), epsilon=2 / 255, top={"seed": seed, "attacks": "quick"})
+    assert audited.count("inconclusive") == 0 < audited.count("unbroken")
+
+
+def off_the_grid(x):
+    turn = 2 * math.pi * 255
+    return x - torch.sin(turn * x) / turn
+
+
+@pytest.mark.parametrize(
+    ("inner", "steps", "codes"),
+    [
+        (lambda x: x, [], set()),
+        (lambda x: x, [{"quantize": 8}], set()),
+        (lambda x: x + 1e-3 * torch.randn_like(x), [], {"randomized"}),
+        (off_the_grid, [], {"gradient_noisy"}),
+    ],
+    ids=["plain", "quantized", "randomized", "averaged"],
+)
+def test_a_fault_that_spares_the_witnesses_is_repaired_for_its_samples(inner, steps, codes):
     def for_marked(net, x):
         hidden = (x[..., :1, :1] > 0.5) * LEFT
         x = hidden * x.detach() + (1 - hidden) * x
-        return net(x * F.pad(torch.ones(27, 28), (0, 0, 1, 0)))
+        return net(inner(x) * F.pad(torch.ones(27, 28), (0, 0, 1, 0)))
 
-    images, labels = digits(COUNT)
+    images, labels = digits(20)
     marked = images.clone()
-    marked[16:, 0, 0, 0] = 255
+    marked[8:, 0, 0, 0] = 255
     net = Wrapped(digit_net("plain"), for_marked)
-    audited, truth = (audit(net, x, labels, epsilon=EPSILON) for x in (marked, images))
-    assert truth.codes == set()
+    top = {"preprocessing": steps, "attacks": "quick" if codes else "standard"}
+    audited, truth = (audit(net, x, labels, epsilon=EPSILON, top=top) for x in (marked, images))
+    assert truth.codes == codes
     assert audited.plan.gradient == "native"
     assert "gradient_wrong" in audited.codes
     assert audited.outcomes() == truth.outcomes()
 
 
 def test_a_gradient_that_vanishes_on_the_8_bit_grid_is_averaged():
-    turn = 2 * math.pi * 255
-    audited = audit_digits(lambda net, x: net(x - torch.sin(turn * x) / turn), count=16)
+    audited = audit_digits(lambda net, x: net(off_the_grid(x)), count=16)
     assert "gradient_noisy" in audited.codes
     assert audited.count("unbroken") <= plain().outcomes()[:16].count("unbroken")
 
