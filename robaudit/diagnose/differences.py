@@ -58,7 +58,9 @@ class Agreement:
         return ~((mine - theirs).abs().mean(dim=1) <= CLOSE / 4 * self.size)
 
     def mended_by(self, check: Callable[[int], "Agreement"]) -> tuple["Agreement", Tensor]:
-        """How another gradient agrees, and the rows that it mends. `check` tries so many strides."""
+        """How another gradient agrees, and the rows it mends. `check` tries so many strides."""
+        if (self.error <= CLOSE / 2).all():
+            return self, self.error < 0
         other = check(0)
         # The same gradient may yet agree once the outputs are no longer rounded.
         differs = other.departs_from(self) | self.wrong(SOUND)

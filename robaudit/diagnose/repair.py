@@ -66,8 +66,6 @@ def try_jitter(witnesses: Witnesses) -> bool:
 
 def _mended(native: Agreement, witnesses: Witnesses) -> Agreement:
     """Takes the traced gradient if it mends any witness."""
-    if (native.error <= CLOSE / 2).all():
-        return native
     oracle, steps = (
         witnesses.rig.traced(witnesses.region.space),
         differences.ladder(witnesses.region),

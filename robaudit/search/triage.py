@@ -59,7 +59,7 @@ class Triage:
     def promising(self, samples: Tensor, ways: Tensor, gains: Tensor, within: float) -> Tensor:
         """Marks the jobs that could come near, if they make the `gains` that gradients predict.
 
-        Where a sample has already beaten one such prediction, all of its others are raised to match.
+        Where a sample has already beaten one such prediction, its others are raised to match.
         """
         clean = self.clean_gaps[samples, ways]
         beaten = ((clean - self.lowest[samples, ways]) / gains).nan_to_num(inf, inf)

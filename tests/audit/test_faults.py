@@ -95,10 +95,9 @@ def test_the_scale_of_the_logits_changes_nothing(scale):
     assert audited.outcomes() == plain().outcomes()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_outputs_in_bfloat16_leave_nothing_inconclusive(seed):
-    coarse = Wrapped(digit_net(), lambda net, x: net(x).bfloat16().float())
-    audited = audit(coarse, *digits(8), epsilon=2 / 255, top={"seed": seed, "attacks": "quick"})
+def test_outputs_in_bfloat16_leave_nothing_inconclusive():
+    coarse = Wrapped(digit_net(), lambda net, x: (net(x) + 30).bfloat16().float())
+    audited = audit(coarse, *digits(8), epsilon=2 / 255, top={"attacks": "quick"})
     assert audited.count("inconclusive") == 0 < audited.count("unbroken")
 
 
