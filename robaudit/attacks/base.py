@@ -55,6 +55,7 @@ class Round:
     enough: float = inf  # skip a way on which this many rounds in a row have ended alike
     late: float = inf  # as `within`, but over the margin removed since the first two rounds
     forecast: float = inf  # as `within`, for the margin that the first step is predicted to leave
+    uneven: float = 0.0  # the spread, in logarithms, of a random factor on each layer's softness
 
     @property
     def effort(self) -> float:
@@ -70,7 +71,13 @@ class Stage(Choice):
     def rounds(self) -> Sequence[Round]: ...
 
 
-def random_start(region: Region, chance: Chance) -> Tensor:
-    """Uniform in an L∞ ball, and in a random direction on the surface of any other."""
-    noise = chance.uniform(region.origin.shape[1], like=region.origin).mul_(2).sub_(1)
+def random_start(region: Region, chance: Chance, patches: int = 0) -> Tensor:
+    """Uniform in an L∞ ball, and in a random direction on the surface of any other.
+
+    With `patches`, the input is cut into up to that many, and each goes up or down as a whole.
+    """
+    if patches:
+        noise = chance.signs(patches, like=region.origin)[:, region.space.blocks(patches)]
+    else:
+        noise = chance.uniform(region.origin.shape[1], like=region.origin).mul_(2).sub_(1)
     return noise.mul_(region.radius / region.norm.measure(noise))

@@ -39,15 +39,18 @@ STANDARD = (
     ),
 )
 
-# For a final sign-off: ever more restarts, of changing softness, on ever fewer samples.
-_NARROWING = (0.5, 3, 1), (0.3, 2, 2), (0.2, 1, 6), (0.12, 1, 10), (0.06, 1, 16)
+# For a final sign-off: ever more restarts on ever fewer samples. Evenly softened descents tend to
+# end alike wherever they start, so each round softens the layers in proportions of its own.
+_RESTART = Descent(25, "patches", 1.3, (0.35, 0.006))
+_POLISH = Descent(30, "closest", 0.7, (0.08, 0.004))
+# Within, ways, rounds, and the restarts in each.
+_NARROWING = (2, 1, 2, 1), (1, 2, 5, 1), (0.5, 1, 12, 2), (0.3, 1, 16, 2), (0.15, 1, 24, 3)
 PERSISTENT = tuple(
     round
-    for within, ways, restarts in _NARROWING
-    for softness in (0.5, 0.2)
+    for within, ways, rounds, restarts in _NARROWING
     for round in (
-        Round("refine", Descent(40, "random", 1.5, (softness, 0.008)), within, ways, restarts),
-        Round("refine", Descent(40, "closest", 1.5, (softness / 3, 0.005)), within, ways=1),
+        *[Round("refine", _RESTART, within, ways, restarts, late=8 * within, uneven=0.7)] * rounds,
+        Round("refine", _POLISH, within / 2, ways=1),
     )
 )
 

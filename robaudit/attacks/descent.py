@@ -14,6 +14,7 @@ from robaudit.threat.region import Region
 
 _LAST_SIZE = 0.01
 _MEMORY = 0.8
+_PATCHES = 64
 _CELLS, _OPEN_SHARE = 200, 0.15
 
 
@@ -21,7 +22,7 @@ _CELLS, _OPEN_SHARE = 200, 0.15
 class Descent(Attack):
     """Step size, softness and blur all shrink from the first step to the last."""
 
-    origin: Literal["clean", "random", "closest"] = "clean"
+    origin: Literal["clean", "random", "patches", "closest"] = "clean"
     size: float = 2.0
     soft: tuple[float, float] = (0.0, 0.0)
     blurs: tuple[float, float] = (0.1, 0.01)
@@ -40,10 +41,10 @@ class Descent(Attack):
         return ends[0] * (ends[1] / ends[0]) ** (index / max(1, self.steps - 1))
 
     def start(self, region: Region, closest: Tensor, chance: Chance) -> tuple[Tensor, State]:
-        if self.origin != "random":
+        if self.origin in ("clean", "closest"):
             return closest if self.origin == "closest" else torch.zeros_like(closest), {}
         if not region.norm.is_sparse:
-            return random_start(region, chance), {}
+            return random_start(region, chance, _PATCHES * (self.origin == "patches")), {}
         # The first sparse step would wipe out a random point, so chance picks where it may go.
         open_cells = chance.uniform(_CELLS, like=closest) < _OPEN_SHARE
         return torch.zeros_like(closest), {"allowed": open_cells[:, region.space.blocks(_CELLS)]}

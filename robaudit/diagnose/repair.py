@@ -5,7 +5,7 @@ import torch
 from robaudit.attacks.descent import Descent
 from robaudit.chance import seeded_model
 from robaudit.diagnose import differences, outputs
-from robaudit.diagnose.differences import CLOSE, SOUND, STRIDES, Agreement
+from robaudit.diagnose.differences import SOUND, STRIDES, Agreement
 from robaudit.diagnose.witnesses import Witnesses
 from robaudit.gradients.tape import Tape
 

@@ -29,13 +29,14 @@ _PLANES = 36
 # In a smaller layer the maps cost more than they save. Products are for one image.
 _LEAST_CHANNELS, _LEAST_PRODUCTS = 64, 1e7
 _MOST_WEIGHTS = 2**26  # they grow fourfold, to a gigabyte
+_PIXELS_AT_ONCE, _MOST_PIXELS = 2**15, 2**17  # the maps take a kilobyte for each
 
 
-def worth_tiling(layers: Iterable[nn.Module]) -> list[nn.Conv2d]:
+def worth_tiling(layers: Iterable[nn.Module]) -> list[nn.Module]:
     """The layers that gain on this CPU, lightest first, as far as memory allows."""
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return []  # only x86 has a quick `embedding_bag`
-    fit = [
+    fit: list[Any] = [
         layer
         for layer in dict.fromkeys(layers)
         if type(layer) is nn.Conv2d
@@ -49,7 +50,7 @@ def worth_tiling(layers: Iterable[nn.Module]) -> list[nn.Conv2d]:
     return fit[: int((totals <= _MOST_WEIGHTS).sum())]
 
 
-def tiled_forward(layer: nn.Conv2d) -> Callable[[Tensor], Tensor]:
+def tiled_forward(layer: Any) -> Callable[[Tensor], Tensor]:
     """Stands in for the forward method of a layer that is `worth_tiling`."""
     side = torch.tensor(_KERNEL, dtype=torch.float32) / 24
     kernels, taps = layer.weight.permute(2, 3, 1, 0).reshape(9, -1), layer.weight.numel()
@@ -57,12 +58,15 @@ def tiled_forward(layer: nn.Conv2d) -> Callable[[Tensor], Tensor]:
     padding, direct = int(layer.padding in ((1, 1), "same")), layer.forward
 
     def forward(x: Tensor) -> Tensor:
-        shape = x.shape
-        fills_a_tile = len(shape) == 4 and shape[0] and min(shape[2:]) + 2 * padding >= 6
-        if not fills_a_tile or taps * shape[2] * shape[3] < _LEAST_PRODUCTS:
+        *batch, _, height, width = x.shape
+        fills_a_tile = batch and batch[0] and min(height, width) + 2 * padding >= 6
+        if not fills_a_tile or not _LEAST_PRODUCTS / taps <= height * width <= _MOST_PIXELS:
             return direct(x)
-        room = 1 << (shape[0] - 1).bit_length()
-        return _Tiled.apply(x, weights, layer.bias, *_maps(room, shape[2], shape[3], padding))
+        images = min(1 << (batch[0] - 1).bit_length(), max(1, _PIXELS_AT_ONCE // (height * width)))
+        how = weights, layer.bias, *_maps(images, height, width, padding)
+        if batch[0] <= images:
+            return _Tiled.apply(x, *how)
+        return torch.cat([_Tiled.apply(some, *how) for some in x.split(images)])
 
     return forward
 
@@ -127,7 +131,7 @@ class _Map:
         return pixels.view(images, *self.size, channels).permute(0, 3, 1, 2).detach()
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=32)
 def _maps(images: int, height: int, width: int, padding: int) -> tuple[_Map, _Map]:
     """Of the input and of the output."""
 

@@ -56,7 +56,12 @@ class Cascade:
         jobs = zip(samples.tolist(), aims, cycle(range(round.restarts)))
         names = [f"{ledger.names[sample]}/{way}/{restart}" for sample, way, restart in jobs]
         chance = Chance(self.seed, names, f"{round.stage}/{number}")
-        search(round, samples, ways, ledger, self.oracles, chance)
+        oracles = self.oracles
+        if round.uneven:  # the same for every sample, since one batch has one set of widths
+            draws = Chance(self.seed, ["layers"], str(number))
+            shares = draws.uniform(len(oracles.exact.widths), like=Tensor())[0].clamp(0.01, 0.99)
+            oracles = oracles.softened_by((round.uneven * torch.special.ndtri(shares)).exp())
+        search(round, samples, ways, ledger, oracles, chance)
 
     def _jobs(self, round: Round, ledger: Ledger) -> tuple[Tensor, Tensor | None]:
         if round is not EXACT or self.weights is None:

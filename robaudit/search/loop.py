@@ -44,6 +44,12 @@ class Oracles:
         finishing = round.attack.steps >= 10 and index >= 0.8 * round.attack.steps
         return self.exact if round.within <= _EXACT_WITHIN or finishing else self.fast
 
+    def softened_by(self, factors: Tensor) -> "Oracles":
+        """With each layer's width multiplied by its own factor."""
+        widths = (factors * torch.tensor(self.exact.widths)).tolist()
+        exact, fast = (replace(oracle, widths=widths) for oracle in (self.exact, self.fast))
+        return Oracles(exact, fast, self.estimated)
+
 
 def search(
     round: Round,

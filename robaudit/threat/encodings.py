@@ -5,11 +5,14 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
 from robaudit.fields import Choice, OneOf, Range
+
+_JPEG_ROWS = 8192  # well under the format's limit
 
 
 class Encoding(Choice):
@@ -88,8 +91,15 @@ class Jpeg(Png):
         return {"quality": self.quality, "subsampling": 0}
 
     def round_trip(self, points: Tensor, bounds: Range) -> Tensor:
-        decoded = [self.decode(self.encode(point, bounds), bounds) for point in points.cpu()]
-        return torch.stack(decoded).to(points.device)
+        """Blocks of 8 x 8 are coded apart, so many images can go through as one tall one."""
+        _, channels, height, width = points.shape
+        # The codec itself would fill the last blocks in this way.
+        padded = F.pad(points, (0, 0, 0, -height % 8), mode="replicate")
+        decoded = []
+        for some in padded.split(max(1, _JPEG_ROWS // padded.shape[2])):
+            tall = self.decode(self.encode(some.transpose(0, 1).flatten(1, 2), bounds), bounds)
+            decoded.append(tall.view(channels, len(some), -1, width).transpose(0, 1))
+        return torch.cat(decoded)[:, :, :height].to(points.device)
 
 
 AnyEncoding = Annotated[Encoding, OneOf(Float, Uint8, Png, Jpeg)]

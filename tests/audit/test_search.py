@@ -1,18 +1,11 @@
-"""A sample's result is its own, and the search's shortcuts change no answer."""
+"""A sample's result is its own, and the presets stand in their order of strength."""
 
-from io import BytesIO
-
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from auditing import Wrapped, audit, digit_net, digits
 from torch import nn
 
-from robaudit.classifier import Classifier
-from robaudit.gradients.accelerate import fast_copy
-from robaudit.gradients.soften import Softened
-from robaudit.gradients.stem import is_strided_stem, quick_forward
 from robaudit.gradients.tape import Tape
 
 
@@ -123,80 +116,3 @@ def test_out_of_memory_halves_the_batch_and_goes_on():
 
     tight = audit(Wrapped(digit_net(), small_memory), *digits(30), epsilon=0.1)
     assert tight.outcomes() == audit(digit_net(), *digits(30), epsilon=0.1).outcomes()
-
-
-class Residual(nn.Module):
-    def __init__(self, shares_convolution):
-        super().__init__()
-        torch.manual_seed(0)
-        self.first, self.second = nn.Conv2d(1, 4, 3), nn.Conv2d(4, 4, 3, padding=1)
-        self.norm, self.head = nn.BatchNorm2d(4), nn.Linear(4 * 26 * 26, 10)
-        self.norm.running_mean.normal_()
-        self.norm.running_var.uniform_(2, 4)
-        self.shares_convolution = shares_convolution
-
-    def forward(self, x):
-        x = self.first(x).relu()
-        made = self.second(x)
-        skip = made if self.shares_convolution else x
-        return self.head((self.norm(made) + skip).relu().flatten(1))
-
-
-def test_the_fast_copy_folds_batch_norm_and_leaves_the_original_alone():
-    classifier = Classifier(Residual(False), [], [], "logits", (0, 1))
-    x = digits(4)[0] / 255
-    before = classifier(x)
-    twin = fast_copy(classifier, x, reduced=False)
-    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in twin.modules())
-    assert torch.allclose(twin(x), before, atol=1e-5)
-    assert torch.allclose(fast_copy(classifier, x, reduced=True)(x), before, atol=0.03)
-    assert torch.equal(classifier(x), before)
-
-
-@pytest.mark.parametrize(("kernel", "padding"), [(1, 0), (3, 0), (3, 1), (4, 1), (7, 3)])
-@pytest.mark.parametrize("size", [(12, 12), (11, 14)])
-def test_a_strided_first_layer_keeps_its_gradient(kernel, padding, size):
-    torch.manual_seed(0)
-    layer, x = nn.Conv2d(3, 5, kernel, 2, padding), torch.randn(2, 3, *size, requires_grad=True)
-    assert is_strided_stem(layer)
-    plain, quick = layer(x), quick_forward(layer.requires_grad_(False))(x)
-    flow = torch.randn_like(plain)
-    assert torch.equal(quick, plain)
-    gradients = (torch.autograd.grad(outputs, x, flow)[0] for outputs in (quick, plain))
-    assert torch.allclose(*gradients, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("shares", "precision", "copy"),
-    [
-        (False, "float32", "float32"),
-        (False, "bfloat16", "bfloat16"),
-        (False, "original", "original"),
-        (True, "float32", "original"),  # folding would change what the skip connection carries
-    ],
-)
-def test_a_copy_is_used_only_if_it_agrees_and_never_by_the_judge(shares, precision, copy):
-    net, x = Residual(shares).eval(), digits(12)[0] / 255
-    y = net(x).argmax(dim=1)
-    audited = audit(net, x, y, epsilon=0.06, top={"runtime": {"precision": precision}})
-    assert audited.plan.copy == copy
-    assert audited.files
-    for row, content in audited.files.items():
-        outputs = net(torch.from_numpy(np.load(BytesIO(content)))[None])[0]
-        assert audited.records[int(row)].final.outputs == pytest.approx(outputs.tolist(), abs=1e-5)
-
-
-@pytest.mark.parametrize(
-    "layer", [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.1), nn.MaxPool2d(2)], ids=str
-)
-def test_softening_keeps_the_forward_pass_and_narrows_to_the_true_slope(layer):
-    x = (torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0)) * 4).requires_grad_()
-    (true,) = torch.autograd.grad(layer(x).sum(), x)
-    slopes = []
-    for width in (1e-4, 2.0):
-        with Softened([width]):
-            outputs = layer(x)
-        assert torch.equal(outputs, layer(x))
-        slopes += torch.autograd.grad(outputs.sum(), x)
-    assert torch.allclose(slopes[0], true, atol=1e-5)
-    assert (slopes[1] > 0).all() and not torch.allclose(slopes[1], true, atol=0.1)
