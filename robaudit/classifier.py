@@ -12,7 +12,7 @@ from robaudit.errors import InputError
 from robaudit.fields import Range
 from robaudit.results.records import Passes
 from robaudit.steps import OutputStep, Rounding, Step
-from robaudit.steps.outputs import Output, scores
+from robaudit.steps.outputs import Output, is_single_logit, scores
 from robaudit.user_code import blame
 
 _SHAPE_REMEDY = (
@@ -77,8 +77,7 @@ class Classifier(nn.Module):
         found = self._scores(raw)
         if not self._tried:
             self._tried = True
-            is_single = found.shape[1] == 2 and not found[:, 0].any()
-            if is_single and self.output == "logits":
+            if is_single_logit(found, self.output):
                 self._require_logit(raw[:1])
         return found
 

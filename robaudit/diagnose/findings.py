@@ -70,6 +70,10 @@ MESSAGES = {
         "Even with no limit on epsilon, gradients changed no prediction, so every sample gets a "
         "longer search and Square. Check data.range, the preprocessing and the weights."
     ),
+    "output_keeps_its_sign": (
+        "The model's single output is read as a logit, but no input found changes its sign, so no "
+        "survivor counts as robust. If it is a probability, set model.output to probabilities."
+    ),
     "broken_by_noise": (
         "Random noise of this size already changes most predictions, so the result says little "
         "about attacks. Check that epsilon is in raw units, and that the preprocessing is right."

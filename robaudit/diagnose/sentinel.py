@@ -5,10 +5,12 @@ from robaudit.attacks.square import RandomWindows
 from robaudit.diagnose import differences
 from robaudit.diagnose.repair import try_jitter
 from robaudit.diagnose.witnesses import Witnesses
+from robaudit.steps.outputs import is_single_logit
 from robaudit.threat.norms import Linf
 from robaudit.threat.region import Region
 
 _DESCENTS = Descent(1, soft=(0.5, 0.5)), Descent(3, "closest", soft=(0.6, 0.15))
+_UNBOUNDED = Descent(10, size=0.5, soft=(1, 1))
 _QUERIES = 8
 _TRIFLE = 0.01  # of a margin
 
@@ -31,8 +33,21 @@ def post_sentinel(witnesses: Witnesses) -> None:
         if (queries > 1.5 * descent + _TRIFLE).sum() > count / 2:
             witnesses.report("gradient_unusable", distrust=True)
     elif descent.max() < 1:
-        span = float(differences.scale(region).max())
-        everywhere = Region(region.space, Linf(), span, region.origin)
-        (unbounded,) = witnesses.removed(Descent(10, size=0.5, soft=(1, 1)), region=everywhere)
+        (unbounded,) = witnesses.removed(_UNBOUNDED, region=_everywhere(region))
         if unbounded.max() < 1:
             witnesses.report("unbounded_attack_fails", wary=True)
+
+    if _may_be_no_logit(witnesses) and not witnesses.any_overturned(
+        _UNBOUNDED, _everywhere(region)
+    ):
+        witnesses.report("output_keeps_its_sign", distrust=True)
+
+
+def _may_be_no_logit(witnesses: Witnesses) -> bool:
+    """A single output that has one sign so far might be a probability, or its logarithm."""
+    clean = witnesses.clean
+    return is_single_logit(clean, witnesses.plan.kind) and not clean.min() < 0 < clean.max()
+
+
+def _everywhere(region: Region) -> Region:
+    return Region(region.space, Linf(), float(differences.scale(region).max()), region.origin)

@@ -71,15 +71,27 @@ class Witnesses:
 
     def removed(self, *attacks: Attack, region: Region | None = None) -> list[Tensor]:
         """The share of each margin that is gone after each of `attacks` in turn, up to all."""
-        rows = torch.arange(len(self), device=self.points.device)
-        # These trials are dropped, so any gradient and loss will do for their records.
-        clean = replace(self.reading, scores=self.clean_scores)
-        subjects = Subjects(rows, region or self.region, self.goal, self.goal.unit, clean)
-        ledger = Ledger(subjects, self.rig.judge, self.names, [Result() for _ in self.names])
-        whole, shares = ledger.triage.margin, []
+        ledger, shares = self._ledger(region or self.region), []
+        whole = ledger.triage.margin
         for attack in attacks:
-            cascade = Cascade([Round("checks", attack)], self.oracles(), self.seed)
-            cascade.run(ledger, Meter(self.rig.classifier.passes))
+            self._run(attack, ledger)
             share = (1 - ledger.triage.margin / whole).nan_to_num(1).clamp(max=1)
             shares.append(share.masked_fill(~ledger.open, 1))
         return shares
+
+    def any_overturned(self, attack: Attack, region: Region) -> bool:
+        """Whether the judge sees a prediction changed by more than a tie."""
+        ledger = self._ledger(region)
+        self._run(attack, ledger)
+        return any(result.margin < 0 for result in ledger.results)
+
+    def _ledger(self, region: Region) -> Ledger:
+        rows = torch.arange(len(self), device=self.points.device)
+        # These trials are dropped, so any gradient and loss will do for their records.
+        clean = replace(self.reading, scores=self.clean_scores)
+        subjects = Subjects(rows, region, self.goal, self.goal.unit, clean)
+        return Ledger(subjects, self.rig.judge, self.names, [Result() for _ in self.names])
+
+    def _run(self, attack: Attack, ledger: Ledger) -> None:
+        cascade = Cascade([Round("checks", attack)], self.oracles(), self.seed)
+        cascade.run(ledger, Meter(self.rig.classifier.passes))

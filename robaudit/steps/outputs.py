@@ -53,6 +53,11 @@ def _as_scores(value: Any, rows: int) -> Tensor | None:
     return value if value.ndim == 2 else value.reshape(rows, -1)
 
 
+def is_single_logit(found: Tensor, output: str) -> bool:
+    """Whether `scores` made these two columns of one."""
+    return output == "logits" and found.shape[1] == 2 and not found[:, 0].any()
+
+
 def scores(value: Any, rows: int, output: Output) -> Tensor:
     """The [rows, classes] tensor that `value` plainly is or holds, in float32 or better."""
     found = _as_scores(value, rows)

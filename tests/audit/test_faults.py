@@ -183,6 +183,22 @@ def test_a_model_that_no_epsilon_can_break_is_a_finding():
     assert audited.codes == {"unbounded_attack_fails"}
 
 
+@pytest.mark.parametrize("steepness", [1, 20])
+def test_a_hand_written_probability_read_as_a_logit_clears_nothing(steepness):
+    net, x, y = linear_case(2, samples=24)
+    squashed = Wrapped(net, lambda net, x: 1 / (1 + (-steepness * net(x).diff()).exp()))
+    audited = audit(squashed, x[y == 1], y[y == 1], epsilon=0.002, top={"attacks": "quick"})
+    assert "output_keeps_its_sign" in audited.codes
+    assert audited.count("unbroken") == 0 < audited.count("inconclusive")
+
+
+def test_a_true_single_logit_is_trusted_on_samples_of_one_class():
+    net, x, y = linear_case(2, samples=24)
+    audited = audit(Wrapped(net, lambda net, x: net(x).diff()), x[y == 1], y[y == 1], epsilon=0.002)
+    assert audited.codes == set()
+    assert audited.count("unbroken")
+
+
 def test_train_mode_is_left_and_buffers_stay_as_they_were():
     torch.manual_seed(0)
     layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(), nn.Flatten()
