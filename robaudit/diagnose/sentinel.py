@@ -44,9 +44,11 @@ def post_sentinel(witnesses: Witnesses) -> None:
 
 
 def _may_be_no_logit(witnesses: Witnesses) -> bool:
-    """A single output that has one sign so far might be a probability, or its logarithm."""
+    """A single output that has stayed between 0 and 1 might be a probability."""
     clean = witnesses.clean
-    return is_single_logit(clean, witnesses.plan.kind) and not clean.min() < 0 < clean.max()
+    return is_single_logit(clean, witnesses.plan.kind) and bool(
+        0 <= clean.min() <= clean.max() <= 1
+    )
 
 
 def _everywhere(region: Region) -> Region:

@@ -194,7 +194,8 @@ def test_a_hand_written_probability_read_as_a_logit_clears_nothing(steepness):
 
 def test_a_true_single_logit_is_trusted_on_samples_of_one_class():
     net, x, y = linear_case(2, samples=24)
-    audited = audit(Wrapped(net, lambda net, x: net(x).diff()), x[y == 1], y[y == 1], epsilon=0.002)
+    faint = Wrapped(net, lambda net, x: net(x).diff() / 100)
+    audited = audit(faint, x[y == 1], y[y == 1], epsilon=0.002)
     assert audited.codes == set()
     assert audited.count("unbroken")
 
