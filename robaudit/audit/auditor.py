@@ -58,10 +58,12 @@ class Auditor:
         meter = Meter(self.classifier.passes)
         with meter.stage("checks"), self._steady("examine"):
             _, inputs = next(self._groups(range(min(_WITNESS_POOL, len(self.samples)))))
-            sizes = Sizes(*Tape(self.classifier, inputs[:1]).size(), inputs[0].numel(), self.device)
+            products, written, largest = Tape(self.classifier, inputs[:1]).size()
+            sizes = Sizes(products, written, largest, inputs[0].numel(), self.device)
             # The witnesses go in one batch, so that no finding depends on the spec's batch size.
             batch = max(self.batch_size or sizes.batch, sizes.witnesses)
-            plan = Plan(kind=self.classifier.output, batch_size=batch, blocks=sizes.blocks)
+            kind = self.classifier.output
+            plan = Plan(kind=kind, batch_size=batch, wave=sizes.wave, blocks=sizes.blocks)
             self._rig = rig = Rig(self.classifier, plan, inputs[:1])
             # Off any grid: these checks are about the model itself.
             domain = replace(self.samples.domain, whole=None)

@@ -123,7 +123,7 @@ class ShardAudit:
         rounds = schedule(self.rounds, plan, wary=plan.wary or repairing)
         by_class = ledger.triage.lowest.shape[1] > 1
         weights = rig.weights if plan.affine and by_class else None
-        Cascade(rounds, oracles, self.seed, weights).run(ledger, self.meter, advance)
+        Cascade(rounds, oracles, self.seed, plan.wave, weights).run(ledger, self.meter, advance)
         with self.meter.stage("closest"):
             ledger.judge_closest()
         ledger.doubt(ledger.saw_non_finite, "non_finite_outputs")

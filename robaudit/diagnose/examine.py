@@ -29,7 +29,7 @@ def examine(
     if plan.gradient != "estimated" and pool.radius:
         shortcuts.calibrate_softening(witnesses, threat.epsilons)
     if not plan.distrust and pool.radius:
-        shortcuts.choose_copy(witnesses, precision, sizes.products)
+        shortcuts.choose_copy(witnesses, precision, sizes, min(filter(None, threat.epsilons)))
         shortcuts.check_affine(witnesses)
         repair.check_at_scale(witnesses)
         post_sentinel(witnesses)

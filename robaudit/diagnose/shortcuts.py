@@ -11,7 +11,10 @@ from robaudit.diagnose.outputs import centred, differ
 from robaudit.diagnose.witnesses import Witnesses
 from robaudit.gradients.accelerate import prefers_bfloat16
 from robaudit.gradients.soften import Recorded, widths_between
+from robaudit.search.sizing import Sizes
 from robaudit.user_code import is_out_of_memory
+
+_MOST_NOISE = 0.1  # of what one step gains; with more, pruning would go by rounding
 
 
 def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None:
@@ -34,18 +37,22 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
         witnesses.plan.widths.append(widths_between(clean, moved))
 
 
-def choose_copy(witnesses: Witnesses, precision: str, products: float) -> None:
+def choose_copy(witnesses: Witnesses, precision: str, sizes: Sizes, epsilon: float) -> None:
+    """`epsilon` is the smallest that is searched."""
     plan = witnesses.plan
     if precision == "original" or plan.gradient != "native" or plan.draws > 1:
         return
-    if not _agrees(witnesses, "float32", share=1e-3, cosine=0.99):
+    if _noise(witnesses, "float32", share=1e-3, cosine=0.99) is None:
         return
     plan.copy = "float32"
-    worth = precision == "auto" and prefers_bfloat16(witnesses.points.device, products)
-    if (worth or precision == "bfloat16") and _agrees(
-        witnesses, "bfloat16", share=0.05, cosine=0.8
-    ):
-        plan.copy = "bfloat16"
+    worth = precision == "auto" and prefers_bfloat16(sizes.device, sizes.products, sizes.written)
+    if not (worth or precision == "bfloat16"):
+        return
+    noise, reading = _noise(witnesses, "bfloat16", share=0.05, cosine=0.8), witnesses.reading
+    step = replace(witnesses.region, radius=epsilon).best_step(reading.gradient)
+    gain = torch.linalg.vecdot(step, reading.gradient) * reading.size
+    if noise is not None and (not worth or noise.max() <= _MOST_NOISE * gain.median()):
+        plan.copy, plan.noise = "bfloat16", float((noise / witnesses.goal.unit).max())
 
 
 def check_affine(witnesses: Witnesses) -> None:
@@ -58,7 +65,8 @@ def check_affine(witnesses: Witnesses) -> None:
     plan.affine = not differ(centred(ends / 2), centred(witnesses.goal.case.scores(halfway)), 1e-4)
 
 
-def _agrees(witnesses: Witnesses, precision: str, share: float, cosine: float) -> bool:
+def _noise(witnesses: Witnesses, precision: str, share: float, cosine: float) -> Tensor | None:
+    """How far that copy moves each witness's margin, if it agrees with the original."""
     original = witnesses.reading
     try:
         oracle = witnesses.rig.native(witnesses.region.space, precision)
@@ -66,8 +74,9 @@ def _agrees(witnesses: Witnesses, precision: str, share: float, cosine: float) -
     except Exception as failure:  # any model may fail to copy, or to run in another format
         if is_out_of_memory(failure):
             raise
-        return False
+        return None
     alike = (torch.cosine_similarity(copy.gradient, original.gradient) >= cosine) | (
         original.size == 0
     )
-    return bool(alike.all()) and not differ(original.scores, copy.scores, share)
+    agrees = alike.all() and not differ(original.scores, copy.scores, share)
+    return (copy.drive - original.drive).abs() if agrees else None

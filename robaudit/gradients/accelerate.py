@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,26 +11,42 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from robaudit.classifier import Classifier
-from robaudit.gradients.stem import is_strided_stem, quick_forward
-from robaudit.gradients.winograd import tiled_forward, worth_tiling
+from robaudit.gradients.convolution import Convolution, is_plain
+from robaudit.gradients.dense import reroute
+from robaudit.gradients.fuse import fuse
+from robaudit.gradients.kernels import has_kernels
+from robaudit.gradients.winograd import worth_tiling
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-# Below this many multiplications a sample, casting costs more than bfloat16 saves.
-_WORTH_REDUCING = 2e7
+# Casting costs more than bfloat16 saves below this many multiplications: for a sample, and on a
+# CPU for each element that the model writes.
+_WORTH_REDUCING, _DENSE_ENOUGH = 2e7, 30
+_SAME = {False: 1e-3, True: 5e-2}  # shares of the largest output, in float32 and when reduced
 
 
-def prefers_bfloat16(device: torch.device, products: float) -> bool:
+def prefers_bfloat16(device: torch.device, products: float, written: float) -> bool:
     """A rule rather than a timing, because the choice can move an outcome."""
     if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device)[0] >= 8
-    else:
-        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return native and products >= _WORTH_REDUCING
+        return torch.cuda.get_device_capability(device)[0] >= 8 and products >= _WORTH_REDUCING
+    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return native and products >= max(_WORTH_REDUCING, _DENSE_ENOUGH * written)
 
 
 def fast_copy(classifier: Classifier, example: Tensor, reduced: bool) -> Callable[[Tensor], Tensor]:
     """With batch norm folded into convolutions, channels last and, if `reduced`, in bfloat16."""
+    # A trace can misread a model, and torch's kernels can change; the rest is still worth having.
+    with suppress(Exception):
+        copied = _copy(classifier, example, reduced, kernels=True)
+        expected = classifier(example)
+        if (copied(example) - expected).abs().max() <= _SAME[reduced] * expected.abs().max():
+            return copied
+    return _copy(classifier, example, reduced, kernels=False)
+
+
+def _copy(
+    classifier: Classifier, example: Tensor, reduced: bool, kernels: bool
+) -> Callable[[Tensor], Tensor]:
     # The weights are shared until they are replaced, and the count of passes always.
     memo: dict[int, Any] = {id(classifier.passes): classifier.passes}
     for weight in classifier.parameters():
@@ -39,20 +56,26 @@ def fast_copy(classifier: Classifier, example: Tensor, reduced: bool) -> Callabl
     _fold_batch_norms(twin, calls)
     if example.dim() == 4:
         twin.to(memory_format=torch.channels_last)
-    if calls and example.is_cpu and is_strided_stem(first := calls[0][0]):
-        first.forward = quick_forward(first)
-    if not reduced:
-        for layer in worth_tiling(layer for layer, _, _ in calls if example.is_cpu):
-            layer.forward = tiled_forward(layer)
-        return twin
-
-    # The first layer must see perturbations finer than bfloat16, and the last one sets the margin.
     layers = [layer for layer, _, _ in calls if not isinstance(layer, _BATCH_NORMS)]
-    for layer in set(layers[:1] + layers[-1:]):
-        layer.forward = _at_full_precision(layer.forward, example.device.type)
-    for layer in set(layers[1:-1]).difference(layers[:1] + layers[-1:]):
+    # The first layer must see perturbations finer than bfloat16, and the last one sets the margin.
+    ends = set(layers[:1] + layers[-1:])
+    for layer in set(layers) - ends if reduced else ():
         layer.to(torch.bfloat16)
+    if kernels:
+        _use_kernels(twin.net, layers, torch.bfloat16 if reduced else torch.float32)
+    if not reduced:
+        return twin
+    for layer in ends:
+        layer.forward = _at_full_precision(layer.forward, example.device.type)
     return torch.autocast(example.device.type, torch.bfloat16)(twin.__call__)
+
+
+def _use_kernels(net: nn.Module, layers: list[nn.Module], flow: torch.dtype) -> None:
+    plain = [layer for layer in dict.fromkeys(layers) if has_kernels(flow) and is_plain(layer)]
+    tiled = worth_tiling(plain)
+    fuse(net, {layer: Convolution(layer, flow, layer in tiled) for layer in plain})
+    for layer in layers:
+        reroute(layer)
 
 
 def _layer_calls(model: nn.Module, example: Tensor) -> list[tuple[nn.Module, Tensor, Tensor]]:

@@ -52,6 +52,7 @@ class Oracle:
     draws: int = 1
     jitter: float = 0.0  # gradients are averaged over uniform noise this far each way
     widths: Sequence[float] = ()
+    noise: float = 0.0  # in its margins, in the goal's units
 
     def look(self, points: Tensor, goal: Goal, blur: float | None = None) -> Reading:
         outputs, scores = self._heard(points, goal)

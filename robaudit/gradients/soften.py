@@ -60,19 +60,27 @@ _KINKS: dict[Callable, Callable[..., Kinks | None]] = {
 _POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default)
 
 
+class SoftensItself:
+    """An operation with kinks inside. It is passed `width`, to call on the input of each."""
+
+
+def soft_slope(x: Tensor, kinks: Kinks, width: float) -> Tensor:
+    def gate(past: Tensor) -> Tensor:
+        return past.mul(1 / width).clamp_(min=-_FARTHEST).sigmoid_()
+
+    low, high, leak = kinks
+    slope = gate(x - low if low else x)
+    if high is not None:
+        slope *= gate(high - x)
+    return slope.mul_(1 - leak).add_(leak) if leak else slope
+
+
 class _SoftSlope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kinks: Kinks, width: float) -> Tensor:
-        def gate(past: Tensor) -> Tensor:
-            return past.mul(1 / width).clamp_(min=-_FARTHEST).sigmoid_()
-
         # Here rather than in the backward pass, because `x` is still in cache.
-        low, high, leak = kinks
-        slope = gate(x - low if low else x)
-        if high is not None:
-            slope *= gate(high - x)
-        ctx.save_for_backward(slope.mul_(1 - leak).add_(leak) if leak else slope)
-        return F.leaky_relu(x, leak) if leak else x.clamp(low, high)
+        ctx.save_for_backward(soft_slope(x, kinks, width))
+        return F.leaky_relu(x, kinks.leak) if kinks.leak else x.clamp(kinks.low, kinks.high)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
@@ -132,6 +140,8 @@ class Softened(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, SoftensItself) and args[0].requires_grad:
+            return func(*args, width=self.width)
         if (func in _KINKS or func in _POOLS) and args and args[0].requires_grad:
             x = args[0]
             if func in _KINKS and (kinks := _KINKS[func](*args[1:], **kwargs)):

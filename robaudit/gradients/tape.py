@@ -111,17 +111,17 @@ class Tape(TorchDispatchMode):
                 return
             needed = (needed - made).union(map(id, sources))
 
-    def size(self) -> tuple[float, float]:
-        """For each row: multiplications, and the elements of the largest result."""
+    def size(self) -> list[float]:
+        """For each row: multiplications, and the elements of all results and of the largest."""
         products = 0
         for call in self.calls:
             if call.name in _PRODUCTS:
                 last = call.args[1] if call.name == "convolution" else _tensors(call.args)[-1]
                 each = last[0].numel() if call.name == "convolution" else last.shape[-2]
                 products += call.result.numel() * each
-        made = (t for call in self.calls for t in _tensors(call.result) if not t._is_view())
-        largest = max((t.numel() for t in made), default=0)
-        return products / len(self.input), max(largest, self.input.numel()) / len(self.input)
+        made = [t.numel() for t in _tensors([c.result for c in self.calls]) if not t._is_view()]
+        largest = max([*made, self.input.numel()])
+        return [count / len(self.input) for count in (products, sum(made), largest)]
 
 
 def _run(call: Call, args: tuple, kwargs: dict, smooth: bool) -> Any:

@@ -10,6 +10,7 @@ from robaudit.results.records import Cost, Finding
 class Plan(Struct, kw_only=True):
     kind: str  # what the outputs really are: logits, probabilities or log_probabilities
     batch_size: int
+    wave: int = 2  # batches of jobs that a search holds at once
     shard_size: int = 1
     draws: int = 1  # gradients averaged for each step; above 1, the model is randomized
     gradient: Literal["native", "traced", "estimated"] = "native"
@@ -18,6 +19,7 @@ class Plan(Struct, kw_only=True):
     blocks: int = 1  # how many finite differences an estimated gradient takes
     widths: list[list[float]] = []  # for each epsilon, how far it moves each activation layer
     copy: Literal["original", "float32", "bfloat16"] = "original"
+    noise: float = 0.0  # how far bfloat16 moves a margin, over the spread of the scores
     affine: bool = False
     rugged: bool = False  # descents keep gaining long after their first step
     sparse: bool = False  # the norm makes each choice of a few elements a local optimum

@@ -15,9 +15,6 @@ from robaudit.search.ledger import Ledger
 from robaudit.search.loop import Oracles, search
 from robaudit.search.meter import Meter
 
-# A search holds this many batches of jobs, and packs those that are left into full batches again
-# at each step. More would leave a CPU's cache.
-_BATCHES_IN_A_WAVE = 2
 _FULL_ENOUGH = 32  # samples in a batch, where all the jobs of each share one row of it
 
 
@@ -26,6 +23,7 @@ class Cascade:
     rounds: Sequence[Round]
     oracles: Oracles
     seed: int
+    wave: int = 1  # batches of jobs in one search
     weights: Tensor | None = None  # [classes, elements] of an affine model, if ways are classes
 
     def run(
@@ -48,7 +46,7 @@ class Cascade:
     def _wave_size(self, round: Round) -> int:
         batch = self.oracles.fast.batches.size
         sharing = round.ways * min(batch, _FULL_ENOUGH) if round.forecast < inf else 0
-        return max(_BATCHES_IN_A_WAVE * batch, sharing)
+        return max(self.wave * batch, sharing)
 
     def _search(self, number: int, samples: Tensor, ways: Tensor | None, ledger: Ledger) -> None:
         round = self.rounds[number]

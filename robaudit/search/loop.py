@@ -14,7 +14,8 @@ from robaudit.search.ledger import Ledger, best_rows
 from robaudit.threat.goal import Goal
 from robaudit.threat.region import Region
 
-_EXACT_WITHIN = 0.1  # rounds for samples this near never run at reduced precision
+# Jobs this near take the last fifth of a long attack at full precision, and rounds all of it.
+_EXACT_WITHIN, _LONG = 0.1, 10
 _GPU_STEPS_BETWEEN_SYNCS = 4
 _LEAST = 1e-300
 
@@ -37,12 +38,10 @@ class Oracles:
     fast: Oracle
     estimated: Oracle
 
-    def at(self, round: Round, index: int) -> Oracle:
-        """Near misses, and the last fifth of any long attack, need full precision."""
+    def first_for(self, round: Round) -> Oracle:
         if round.estimated:
             return self.estimated
-        finishing = round.attack.steps >= 10 and index >= 0.8 * round.attack.steps
-        return self.exact if round.within <= _EXACT_WITHIN or finishing else self.fast
+        return self.exact if round.within <= _EXACT_WITHIN else self.fast
 
     def softened_by(self, factors: Tensor) -> "Oracles":
         """With each layer's width multiplied by its own factor."""
@@ -65,32 +64,44 @@ def search(
     proposed, state = attack.start(region, ledger.closest[samples], chance)
     rank = torch.full_like(goal.unit, inf)
     jobs = Jobs(samples, region, goal, proposed, state, proposed, rank, rank < 0)
-    between_syncs = 1 if proposed.is_cpu else _GPU_STEPS_BETWEEN_SYNCS
+    oracle, steps = oracles.first_for(round), range(attack.steps + 1)
+    if oracle.noise and attack.steps >= _LONG:
+        handover = attack.steps * 4 // 5
+        jobs, steps = _advance(jobs, round, steps[:handover], oracle, ledger), steps[handover:]
+        removed = ledger.triage.clean_gaps.amin(dim=1)[jobs.samples] - jobs.rank
+        near = jobs.rank <= _EXACT_WITHIN * removed + 2 * oracle.noise * jobs.goal.unit
+        _advance(jobs[near.nonzero()[:, 0]], round, steps, oracles.exact, ledger)
+        jobs = jobs[(~near & ledger.open[jobs.samples]).nonzero()[:, 0]]
+    _advance(jobs, round, steps, oracle, ledger)
 
-    for index in range(attack.steps + 1):
-        last, oracle = index == attack.steps, oracles.at(round, index)
-        forecasting = not index and round.forecast < inf
+
+def _advance(jobs: Jobs, round: Round, steps: range, oracle: Oracle, ledger: Ledger) -> Jobs:
+    """Takes those of the round's steps, and returns the jobs that are left."""
+    attack, between_syncs = round.attack, 1 if jobs.rank.is_cpu else _GPU_STEPS_BETWEEN_SYNCS
+    for index in steps:
+        if not len(jobs.samples):
+            break
+        last, forecasting = index == attack.steps, not index and round.forecast < inf
         delta = jobs.region.project(jobs.proposed)
         points = jobs.region.seen(delta)
         if attack.needs_gradient and not last:
-            manner = attack.blur(index), attack.softness(index)
-            reading = oracle.read(
-                points, jobs.goal, *manner, _copies(samples) if forecasting else 1
-            )
+            copies = _copies(jobs.samples) if forecasting else 1
+            manner = attack.blur(index), attack.softness(index), copies
+            reading = oracle.read(points, jobs.goal, *manner)
         else:
             reading = oracle.look(points, jobs.goal, attack.blur(index))
         gaps = jobs.goal.gaps(reading.scores)
         ledger.observe(jobs.samples, reading, gaps)
-        _keep_best(jobs, gaps.amin(dim=1), jobs.goal.holds(reading.outputs))
+        _keep_best(jobs, gaps.amin(dim=1), jobs.goal.holds(reading.outputs), oracle.noise)
         if not last:
             jobs.proposed, jobs.state = attack.step(index, delta, reading, jobs.state, jobs.region)
         if forecasting:
             jobs = _promising(jobs, reading, ledger, round.forecast)
-        if last or index % between_syncs == 0:
-            jobs = _without_broken(jobs, ledger, round.stage)
-            if not len(jobs.samples):
-                return
-    ledger.keep_closest(jobs.samples, jobs.best, jobs.rank, round.stage)
+        if index == steps[-1] or index % between_syncs == 0:
+            jobs = _without_broken(jobs, ledger, round.stage, oracle.noise)
+        if last:
+            ledger.keep_closest(jobs.samples, jobs.best, jobs.rank, round.stage)
+    return jobs
 
 
 def _copies(samples: Tensor) -> int:
@@ -105,8 +116,10 @@ def _promising(jobs: Jobs, reading: Reading, ledger: Ledger, within: float) -> J
     return jobs[ledger.triage.promising(jobs.samples, jobs.goal.way, gains, within).nonzero()[:, 0]]
 
 
-def _keep_best(jobs: Jobs, margin: Tensor, holds: Tensor) -> None:
-    rank = torch.where(holds, -margin.abs() - _LEAST, margin.clamp(min=0))
+def _keep_best(jobs: Jobs, margin: Tensor, holds: Tensor, noise: float) -> None:
+    """A noisy margin is taken at its worst, so that luck cannot outrank a true gain."""
+    missed = margin.clamp(min=0).add_(jobs.goal.unit, alpha=noise)
+    rank = torch.where(holds, -margin.abs() - _LEAST, missed)
     better = rank < jobs.rank
     # A weight of exactly 0 or 1 picks a side, and is far quicker than `where` on a CPU.
     jobs.best = jobs.best.lerp(jobs.proposed, better[:, None].to(jobs.best.dtype))
@@ -114,7 +127,7 @@ def _keep_best(jobs: Jobs, margin: Tensor, holds: Tensor) -> None:
     jobs.fresh = jobs.fresh | (better & holds)
 
 
-def _without_broken(jobs: Jobs, ledger: Ledger, stage: str) -> Jobs:
+def _without_broken(jobs: Jobs, ledger: Ledger, stage: str, noise: float) -> Jobs:
     """A rejected job goes on, and so does one whose success has no margin to spare."""
     if not jobs.fresh.any():
         return jobs
@@ -123,6 +136,6 @@ def _without_broken(jobs: Jobs, ledger: Ledger, stage: str) -> Jobs:
     success, firm = ledger.submit(samples, [stage] * len(rows), jobs.best[rows])
     ledger.closest[samples[success]] = jobs.best[rows[success]]
     jobs.fresh[rows] = False
-    jobs.rank[rows[~success]] = 0
+    jobs.rank[rows[~success]] = noise * jobs.goal.unit[rows[~success]]
     going = ~torch.isin(jobs.samples, samples[firm])
     return jobs if going.all() else jobs[going.nonzero()[:, 0]]

@@ -58,7 +58,7 @@ class Rig:
             views = [self.native(space, precision) for precision in (full, plan.copy)]
         jitter = plan.jitter * region.spread
         exact, fast = (replace(view, widths=widths, jitter=jitter) for view in views)
-        return Oracles(exact, fast, estimated)
+        return Oracles(exact, replace(fast, noise=0 if traced else plan.noise), estimated)
 
     @cached_property
     def weights(self) -> Tensor:

@@ -8,15 +8,16 @@ from robaudit.results.plan import Plan
 
 # What one step costs even the smallest model, as multiplications for each element of its input.
 _OVERHEAD = 300
-# Multiplications that two CPU cores get through in about ten seconds. A step takes two passes.
-_SHARD_WORK = 2.5e11
+# Multiplications that two CPU cores get through in half a minute. A step takes two passes.
+_SHARD_WORK = 4e12
 _GPU_SPEED = 50
 
 
 @dataclass(frozen=True)
 class Sizes:
     products: float  # multiplications in one pass of one sample
-    largest: float  # elements in its largest activation
+    written: float  # elements in all of its activations
+    largest: float  # in the largest one
     elements: int  # in its input
     device: torch.device
 
@@ -32,16 +33,24 @@ class Sizes:
         return _between(16, 2**26 / self.largest, 4096)
 
     @property
+    def wave(self) -> int:
+        """Batches of jobs that a search holds, and packs full again at each step.
+
+        For a light model, more would push the steps' own arithmetic out of a CPU's cache.
+        """
+        return _between(2, self.products / (5 * _OVERHEAD * self.elements), 8)
+
+    @property
     def blocks(self) -> int:
         """Finite differences in an estimated gradient."""
-        return min(self.elements, _between(48, self._work / 4 / self._pass, 4096))
+        return min(self.elements, _between(48, self._work / 64 / self._pass, 4096))
 
     def shard(self, plan: Plan, steps: float) -> int:
         """For an attack of `steps` on the average sample."""
         passes = {"native": 2, "traced": 3, "estimated": 2}[plan.gradient] * steps * plan.draws
         passes += 2 * plan.blocks * ("gradient_unusable" in plan.distrust)
         held = 2**22 * (1 if self.device.type == "cpu" else 8) / self.elements
-        return _between(2, min(held, 4 * self._work / (passes * self._pass)), 4096)
+        return _between(2, min(held, self._work / (passes * self._pass)), 4096)
 
     @property
     def _pass(self) -> float:

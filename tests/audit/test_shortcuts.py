@@ -13,8 +13,6 @@ from robaudit.classifier import Classifier
 from robaudit.gradients.accelerate import fast_copy
 from robaudit.gradients.oracle import Oracle
 from robaudit.gradients.soften import Softened
-from robaudit.gradients.stem import is_strided_stem, quick_forward
-from robaudit.gradients.winograd import tiled_forward, worth_tiling
 from robaudit.threat.domain import Domain
 from robaudit.threat.encodings import Float, Jpeg
 from robaudit.threat.goal import Goal
@@ -40,6 +38,11 @@ class Residual(nn.Module):
         return self.head((self.norm(made) + skip).relu().flatten(1))
 
 
+def digit_inputs(count):
+    images, labels = digits(count)
+    return images / 255, labels
+
+
 def test_the_fast_copy_folds_batch_norm_and_leaves_the_original_alone():
     classifier = Classifier(Residual(False), [], [], "logits", (0, 1))
     x = digits(4)[0] / 255
@@ -49,19 +52,6 @@ def test_the_fast_copy_folds_batch_norm_and_leaves_the_original_alone():
     assert torch.allclose(twin(x), before, atol=1e-5)
     assert torch.allclose(fast_copy(classifier, x, reduced=True)(x), before, atol=0.03)
     assert torch.equal(classifier(x), before)
-
-
-@pytest.mark.parametrize(("kernel", "padding"), [(1, 0), (3, 0), (3, 1), (4, 1), (7, 3)])
-@pytest.mark.parametrize("size", [(12, 12), (11, 14)])
-def test_a_strided_first_layer_keeps_its_gradient(kernel, padding, size):
-    torch.manual_seed(0)
-    layer, x = nn.Conv2d(3, 5, kernel, 2, padding), torch.randn(2, 3, *size, requires_grad=True)
-    assert is_strided_stem(layer)
-    plain, quick = layer(x), quick_forward(layer.requires_grad_(False))(x)
-    flow = torch.randn_like(plain)
-    assert torch.equal(quick, plain)
-    gradients = (torch.autograd.grad(outputs, x, flow)[0] for outputs in (quick, plain))
-    assert torch.allclose(*gradients, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +74,25 @@ def test_a_copy_is_used_only_if_it_agrees_and_never_by_the_judge(shares, precisi
         assert audited.records[int(row)].final.outputs == pytest.approx(outputs.tolist(), abs=1e-5)
 
 
+@pytest.mark.parametrize(("epsilon", "copy"), [(0.1, "bfloat16"), (1e-6, "float32")])
+def test_bfloat16_is_chosen_only_where_its_rounding_is_small_beside_epsilon(
+    epsilon, copy, monkeypatch
+):
+    monkeypatch.setattr("robaudit.diagnose.shortcuts.prefers_bfloat16", lambda *_: True)
+    assert audit(digit_net(), *digit_inputs(12), epsilon=epsilon).plan.copy == copy
+
+
+@pytest.mark.parametrize("attacks", ["standard", ["pgd"]])
+def test_bfloat16_breaks_what_float32_does(attacks):
+    def unbroken(precision):
+        top = {"runtime": {"precision": precision}, "attacks": attacks}
+        audited = audit(digit_net(), *digit_inputs(100), epsilon=0.15, top=top)
+        assert audited.plan.copy == precision
+        return audited.count("unbroken")
+
+    assert 0 < unbroken("bfloat16") <= unbroken("float32") < 90
+
+
 @pytest.mark.parametrize(
     "layer", [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.1), nn.MaxPool2d(2)], ids=str
 )
@@ -98,30 +107,6 @@ def test_softening_keeps_the_forward_pass_and_narrows_to_the_true_slope(layer):
         slopes += torch.autograd.grad(outputs.sum(), x)
     assert torch.allclose(slopes[0], true, atol=1e-5)
     assert (slopes[1] > 0).all() and not torch.allclose(slopes[1], true, atol=0.1)
-
-
-@pytest.mark.parametrize(("padding", "bias"), [(0, True), (1, True), ("same", False)])
-@pytest.mark.parametrize("shape", [(1, 16, 16), (3, 13, 22), (5, 120, 100)], ids=str)
-def test_a_tiled_convolution_keeps_its_outputs_and_gradient(padding, bias, shape):
-    torch.manual_seed(0)
-    layer = nn.Conv2d(64, 72, 3, padding=padding, bias=bias).requires_grad_(False)
-    x = torch.randn(shape[0], 64, *shape[1:], requires_grad=True)
-    plain, tiled = layer(x), tiled_forward(layer)(x)
-    assert "Convolution" not in tiled.grad_fn.name()
-    assert torch.allclose(tiled, plain, atol=1e-4)
-    flow = torch.randn_like(plain)
-    gradients = (torch.autograd.grad(outputs.mul_(2), x, flow)[0] for outputs in (tiled, plain))
-    assert torch.allclose(*gradients, atol=2e-4)
-
-
-def test_only_plain_wide_convolutions_are_tiled(monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-    changes = [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding": 2}, {"padding": (0, 1)}]
-    changes += [{"padding": 1, "padding_mode": "reflect"}, {"dtype": torch.float64}]
-    others = [nn.Conv2d(64, 64, 3, **change) for change in changes]
-    others += [nn.Conv2d(3, 64, 3), nn.Conv2d(64, 64, 5), nn.Linear(64, 64)]
-    plain = nn.Conv2d(64, 64, 3, padding=1)
-    assert worth_tiling([*others, plain, plain]) == [plain]
 
 
 def test_jobs_that_share_a_forward_pass_get_their_own_gradients():
