@@ -39,6 +39,13 @@ STANDARD = (
     ),
 )
 
+# In place of the first three, from a counterexample at the next larger epsilon.
+_NEIGHBOURLY = (
+    Round("pgd", Descent(0, "closest")),
+    Round("pgd", Descent(2, "closest", 0.8, (0.2, 0.1), (0.12, 0.08), scaled=True)),
+    replace(STANDARD[2], within=0.35),
+)
+
 # For a final sign-off: ever more restarts on ever fewer samples. Evenly softened descents tend to
 # end alike wherever they start, so each round softens the layers in proportions of its own.
 _RESTART = Descent(25, "patches", 1.3, (0.35, 0.006))
@@ -102,6 +109,10 @@ def patient(rounds: tuple[Round, ...], factor: float) -> tuple[Round, ...]:
         )
         for r in rounds
     )
+
+
+def with_head_start(rounds: tuple[Round, ...]) -> tuple[Round, ...]:
+    return _NEIGHBOURLY + rounds[3:] if rounds[:3] == STANDARD[:3] else rounds
 
 
 def _more(ways: int, factor: float) -> int:

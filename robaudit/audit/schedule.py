@@ -9,10 +9,13 @@ from robaudit.results.plan import Plan
 _WARY = 3
 
 
-def schedule(asked: Sequence[Round], plan: Plan, wary: bool) -> tuple[Round, ...]:
+def schedule(
+    asked: Sequence[Round], plan: Plan, wary: bool, warm: bool = False
+) -> tuple[Round, ...]:
+    """`warm` is whether samples start from their counterexamples at a larger epsilon."""
     if plan.gradient == "estimated":  # then the probe was the first estimate
         return cascade.FROM_OUTPUTS
-    rounds = tuple(asked)
+    rounds = cascade.with_head_start(tuple(asked)) if warm else tuple(asked)
     # Only attacks that go class by class are extended: a plain PGD stays what it was asked to be.
     aimed = next((at for at, round in enumerate(rounds) if round.ways), None)
     if plan.rugged and aimed is not None:

@@ -63,8 +63,7 @@ class Checks:
         if triage.rounds:
             suspect |= triage.reach == 0
         if triage.rounds and not plan.tap:  # the probe must not beat the longer attacks by far
-            judged = triage.margin.new_tensor([result.margin for result in ledger.results])
-            suspect |= triage.margin - judged > triage.reach / 2
+            suspect |= triage.margin - ledger.judged_margins() > triage.reach / 2
         rows = self._survivors().nonzero()[:, 0]
         for part in self.rig.batches.slices(len(rows)):
             suspect[rows[part]] |= self._spot_error(rows[part]) > max(CLOSE, 4 * plan.usual_error)

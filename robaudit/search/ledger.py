@@ -30,7 +30,8 @@ class Ledger:
         self.names = [names[row] for row in subjects.index.tolist()]
         self.results = [results[row] for row in subjects.index.tolist()]
         self.open = torch.ones_like(subjects.index, dtype=torch.bool)
-        self.triage = Triage(subjects.goal.gaps(subjects.clean.scores))
+        probed = None if closest is None else self.judged_margins()
+        self.triage = Triage(subjects.goal.gaps(subjects.clean.scores), probed)
 
         # Each sample's best proposal, as the search ranks them.
         self.closest = torch.zeros_like(subjects.region.origin) if closest is None else closest
@@ -40,6 +41,9 @@ class Ledger:
         self.saw_non_finite = ~self.open
         self.least_gradient = subjects.clean.size.clone()  # NaN once any was not finite
         self.most_gradient = subjects.clean.size.nan_to_num(0)
+
+    def judged_margins(self) -> Tensor:
+        return self.subjects.loss.new_tensor([result.margin for result in self.results])
 
     def observe(self, samples: Tensor, reading: Reading, gaps: Tensor) -> None:
         spoiled = ~reading.outputs.isfinite().all(dim=1)

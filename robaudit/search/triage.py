@@ -15,14 +15,17 @@ _ALIKE = 0.25
 # The opening rounds take all that a linear model would give. What later ones add, with this share
 # of the reach, shows how much more a long search could find.
 _OPENING, _LEAST_LATE = 2, 0.02
+# A head start has taken some of that already: this share of its lead over the probe.
+_LEAD = 0.1
 _HOPE = 2.0  # a step is given the benefit of this many times its predicted gain
 
 
 class Triage:
     """Tensors are [samples, ways] or [samples]. Only ratios of gaps matter, never their scale."""
 
-    def __init__(self, clean_gaps: Tensor) -> None:
-        self.clean_gaps = clean_gaps
+    def __init__(self, clean_gaps: Tensor, probed: Tensor | None = None) -> None:
+        """`probed` is the probe's margin, for a search that has a head start."""
+        self.clean_gaps, self.probed = clean_gaps, probed
         self.lowest = clean_gaps  # over all the rounds so far
         self.found = torch.full_like(clean_gaps, inf)  # in the round under way
         self.agreed = torch.zeros_like(clean_gaps)  # rounds in a row that ended much alike
@@ -78,7 +81,8 @@ class Triage:
         self.lowest = known.minimum(found)
         self.rounds += 1
         if self.rounds <= _OPENING:
-            self.opening = self.margin
+            lead = 0 if self.probed is None else (self.probed - self.margin).clamp(min=0)
+            self.opening = self.margin + _LEAD * lead
         if self.rounds == 1:
             return
         # A search that is still gaining is not yet evidence.
