@@ -32,6 +32,7 @@ class Triage:
         self.promise = torch.zeros_like(self.margin)  # how much more the last round suggests
         self.opening = self.margin  # after the opening rounds
         self.rounds = 0
+        self._nearest = clean_gaps.topk(min(_NEAREST, clean_gaps.shape[1]), dim=1, largest=False)
 
     @property
     def margin(self) -> Tensor:
@@ -40,8 +41,7 @@ class Triage:
     @property
     def reach(self) -> Tensor:
         """The most that the gap of any near way has been lowered."""
-        ways = min(_NEAREST, self.clean_gaps.shape[1])
-        gaps, nearest = self.clean_gaps.topk(ways, dim=1, largest=False)
+        gaps, nearest = self._nearest
         return (gaps - self.lowest.gather(1, nearest)).amax(dim=1)
 
     def jobs(self, round: Round, among: Tensor) -> tuple[Tensor, Tensor | None]:

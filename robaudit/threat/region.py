@@ -28,7 +28,8 @@ class Space:
         self, shape: tuple[int, ...], domain: Domain, encoding: Encoding, device: torch.device
     ) -> None:
         def flat(values: Tensor) -> Tensor:
-            return values.to(device).expand(shape).reshape(1, -1)
+            # Arithmetic with one value repeated in place is several times slower.
+            return values.to(device).expand(shape).reshape(1, -1).contiguous()
 
         self.shape, self.domain, self.encoding = shape, domain, encoding
         self.low, self.high = flat(domain.low), flat(domain.high)
