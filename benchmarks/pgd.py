@@ -63,8 +63,10 @@ def main() -> None:
         run(args.spec, [*args.overrides, attacks]),
         PeerCase.read(args.spec, args.overrides),
     )
-    print("| Library | Unbroken | Seconds | Over robaudit's |\n|---|---|---|---|")
-    print(f"| robaudit | {ours['outcomes']['unbroken']} | {ours['seconds']:.1f} | |", flush=True)
+    whole, attack = ours["seconds"], sum(stage["seconds"] for stage in ours["stages"])
+    print("| Library | Unbroken | Seconds | Over the whole audit | Over its probe and PGD |")
+    print("|---" * 5 + "|")
+    print(f"| robaudit | {ours['outcomes']['unbroken']} | {whole:.1f} | | {attack:.1f} s |")
     for name in args.peers:
         PEERS[name](case, case.x[:1], case.y[:1])  # its imports are not timed
         torch.manual_seed(0)
@@ -72,8 +74,8 @@ def main() -> None:
         batches = zip(case.x.split(args.batch), case.y.split(args.batch), strict=True)
         found = torch.cat([PEERS[name](case, x, y) for x, y in batches])
         seconds = time.perf_counter() - start
-        ratio = seconds / ours["seconds"]
-        print(f"| {name} | {case.unbroken(found)} | {seconds:.1f} | {ratio:.1f}x |", flush=True)
+        ratios = f"{seconds / whole:.1f}x | {seconds / attack:.1f}x"
+        print(f"| {name} | {case.unbroken(found)} | {seconds:.1f} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

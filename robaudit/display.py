@@ -78,6 +78,8 @@ class Display(Watcher):
     def prepare(self, title: str) -> None:
         """This time says nothing of how fast samples go, so `begin` starts the clock afresh."""
         self._bar.reset(self._task.id, description=f"Checking {printable(title)}")
+        if self._bar.disable:
+            self.note(f"{title}: loading and checking the model")
 
     def begin(self, title: str, done: int, total: int) -> None:
         title = printable(title)

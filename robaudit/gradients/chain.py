@@ -13,6 +13,7 @@ from robaudit.gradients.kernels import finished
 from robaudit.gradients.soften import Kinks, SoftensItself, soft_slope
 
 _through_relu = torch.ops.aten.threshold_backward.default
+_TAME = 1e20  # far enough from overflow
 
 
 class Link(NamedTuple):
@@ -40,17 +41,16 @@ class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chain: Chain, width: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
         values, gates = list(inputs), []
+        # A kernel's own ReLU turns NaN into zero, which would hide a fault from the search.
+        fusing = not width and all(abs(given.sum().item()) < _TAME for given in inputs)
         for layer, x, skip, relu in chain.links:
             added = None if skip is None else values[skip]
-            result = layer.forward(values[x], added, relu and not width)
+            result = layer.forward(values[x], added, relu and fusing)
             if len(values) not in chain.results:
                 result = result.to(layer.flow)
-            if relu and width:
-                gates.append(soft_slope(result, Kinks(), width(result)))
-                result.relu_()
-            elif relu:
-                gates.append(result)
-            values.append(result)
+            if relu:
+                gates.append(soft_slope(result, Kinks(), width(result)) if width else result)
+            values.append(result.relu_() if relu and not fusing else result)
         ctx.chain, ctx.soft, ctx.shapes = chain, bool(width), [value.shape for value in values]
         ctx.save_for_backward(*gates)
         return tuple(values[place] for place in chain.results)

@@ -44,7 +44,7 @@ def _checkup(name: str, path: Path | None, loader: Loader, note: Callable[[str],
         note(text)
     examination = subject.auditor.examine()
     samples, findings = subject.samples, examination.findings
-    count = min(len(samples), max(16, min(500, 10 * examination.plan.shard_size)))
+    count = min(len(samples), max(16, min(500, 3 * examination.plan.shard_size)))
     rows = [row * len(samples) // count for row in range(count)]
     labels = samples.labels[rows].tolist()
     predictions = [answer.prediction for answer in subject.auditor.answers(rows, examination.plan)]

@@ -133,6 +133,13 @@ def test_residual_blocks_are_one_step_of_autograd(soft):
     assert sorted(steps) == ["_PassBackward", "torch::autograd::AccumulateGrad"]
 
 
+@pytest.mark.parametrize("wiring", [residual, WIRINGS["two branches"]])
+def test_a_nan_passes_through_a_fused_relu(wiring):
+    net, x = Wired(wiring), torch.randn(2, 4, 8, 8)
+    x[0, 0, 4, 4] = torch.nan
+    assert torch.equal(fused(net)(x).isnan(), net(x).isnan())
+
+
 def test_a_model_that_a_trace_misreads_still_gets_a_copy():
     def counts_on_an_edit_in_place(m, x):
         kept = y = m.a(x)
