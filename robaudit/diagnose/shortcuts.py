@@ -9,7 +9,7 @@ from torch import Tensor
 from robaudit.chance import seeded_model
 from robaudit.diagnose.outputs import centred, differ
 from robaudit.diagnose.witnesses import Witnesses
-from robaudit.gradients.accelerate import prefers_bfloat16
+from robaudit.gradients.fast.twin import prefers_bfloat16
 from robaudit.gradients.soften import Recorded, widths_between
 from robaudit.search.sizing import Sizes
 from robaudit.user_code import is_out_of_memory

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from robaudit.batches import Batches
 from robaudit.classifier import Classifier
-from robaudit.gradients.accelerate import fast_copy
 from robaudit.gradients.estimated import EstimatedOracle
+from robaudit.gradients.fast.twin import fast_copy
 from robaudit.gradients.oracle import Oracle
 from robaudit.gradients.traced import TracedOracle
 from robaudit.results.plan import Plan

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from robaudit.classifier import Classifier
-from robaudit.gradients import dense, winograd
-from robaudit.gradients.accelerate import fast_copy
-from robaudit.gradients.convolution import Convolution, is_plain
-from robaudit.gradients.fuse import fuse
-from robaudit.gradients.kernels import has_kernels
+from robaudit.gradients.fast import dense, winograd
+from robaudit.gradients.fast.convolution import Convolution, is_plain
+from robaudit.gradients.fast.fuse import fuse
+from robaudit.gradients.fast.kernels import has_kernels
+from robaudit.gradients.fast.twin import fast_copy
 from robaudit.gradients.soften import Softened
 
 pytestmark = pytest.mark.skipif(not has_kernels(torch.float32), reason="they are for x86")

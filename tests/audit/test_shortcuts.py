@@ -10,7 +10,7 @@ from torch import nn
 
 from robaudit.batches import Batches
 from robaudit.classifier import Classifier
-from robaudit.gradients.accelerate import fast_copy
+from robaudit.gradients.fast.twin import fast_copy
 from robaudit.gradients.oracle import Oracle
 from robaudit.gradients.soften import Softened
 from robaudit.threat.domain import Domain

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robaudit.gradients.kernels import has_kernels, has_slow_products
+from robaudit.gradients.fast.kernels import has_kernels, has_slow_products
 
 _LEAST_WEIGHTS = 1e5
 

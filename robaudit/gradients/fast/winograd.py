@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robaudit.gradients.kernels import Kernel, finished, has_slow_products
+from robaudit.gradients.fast.kernels import Kernel, finished, has_slow_products
 
 # Interpolation at 0, ±1, 1/2, -2 and infinity, along one side of a tile. It rounds less than at ±2.
 _INPUT = [

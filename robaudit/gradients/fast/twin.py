@@ -1,4 +1,4 @@
-"""A faster copy of the classifier for the search. It is used only once it is shown to agree."""
+"""Makes the copy. The search uses it only once it is shown to agree with the original."""
 
 import copy
 from collections import Counter
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from robaudit.classifier import Classifier
-from robaudit.gradients.convolution import Convolution, is_plain
-from robaudit.gradients.dense import reroute
-from robaudit.gradients.fuse import fuse
-from robaudit.gradients.kernels import has_kernels
-from robaudit.gradients.winograd import worth_tiling
+from robaudit.gradients.fast.convolution import Convolution, is_plain
+from robaudit.gradients.fast.dense import reroute
+from robaudit.gradients.fast.fuse import fuse
+from robaudit.gradients.fast.kernels import has_kernels
+from robaudit.gradients.fast.winograd import worth_tiling
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from robaudit.gradients.convolution import Convolution
-from robaudit.gradients.kernels import finished
+from robaudit.gradients.fast.convolution import Convolution
+from robaudit.gradients.fast.kernels import finished
 from robaudit.gradients.soften import Kinks, SoftensItself, soft_slope
 
 _through_relu = torch.ops.aten.threshold_backward.default

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from robaudit.gradients.chain import Chain, Link
-from robaudit.gradients.convolution import Convolution
+from robaudit.gradients.fast.chain import Chain, Link
+from robaudit.gradients.fast.convolution import Convolution
 
 Layers = Mapping[nn.Module | None, Convolution]
 

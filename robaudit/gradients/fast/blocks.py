@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robaudit.gradients.kernels import Kernel
+from robaudit.gradients.fast.kernels import Kernel
 
 _LANES = 16
 

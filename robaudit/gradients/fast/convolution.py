@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robaudit.gradients.blocks import BlockGradient, block_side
-from robaudit.gradients.kernels import Kernel, finished, has_kernels
-from robaudit.gradients.winograd import Tiled
+from robaudit.gradients.fast.blocks import BlockGradient, block_side
+from robaudit.gradients.fast.kernels import Kernel, finished, has_kernels
+from robaudit.gradients.fast.winograd import Tiled
 
 
 def is_plain(layer: Any) -> bool:

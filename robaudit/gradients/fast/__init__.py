@@ -1,0 +1,1 @@
+"""A faster copy of the classifier for the search."""
