@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from robaudit.classifier import Classifier
-from robaudit.gradients.fast import dense, winograd
+from robaudit.gradients.fast import dense, kernels, winograd
 from robaudit.gradients.fast.convolution import Convolution, is_plain
 from robaudit.gradients.fast.fuse import fuse
 from robaudit.gradients.fast.kernels import has_kernels
@@ -53,6 +53,11 @@ def assert_same(net, twin, shape, soft=False, tolerance=1e-5):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=[False, True], ids=["apart", "fused"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(kernels, "_worth_fusing", lambda x: request.param)
 
 
 @pytest.mark.parametrize("inputs", [1, 3, 16])
@@ -121,20 +126,20 @@ WIRINGS = {
 
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize("wiring", WIRINGS)
-def test_any_wiring_of_convolutions_sums_and_relus(wiring, soft):
+def test_any_wiring_of_convolutions_sums_and_relus(wiring, soft, either_way):
     net = Wired(WIRINGS[wiring])
     assert_same(net, fused(net), (3, 4, 8, 8), soft)
 
 
 @pytest.mark.parametrize("soft", [False, True])
-def test_residual_blocks_are_one_step_of_autograd(soft):
+def test_residual_blocks_are_one_step_of_autograd(soft, either_way):
     net = nn.Sequential(Wired(residual), Wired(residual))
     steps = assert_same(net, fused(net), (3, 4, 8, 8), soft)
     assert sorted(steps) == ["_PassBackward", "torch::autograd::AccumulateGrad"]
 
 
 @pytest.mark.parametrize("wiring", [residual, WIRINGS["two branches"]])
-def test_a_nan_passes_through_a_fused_relu(wiring):
+def test_a_nan_passes_through_a_fused_relu(wiring, either_way):
     net, x = Wired(wiring), torch.randn(2, 4, 8, 8)
     x[0, 0, 4, 4] = torch.nan
     assert torch.equal(fused(net)(x).isnan(), net(x).isnan())

@@ -34,6 +34,11 @@ def finished(result: Tensor, skip: Tensor | None, relu: bool = False) -> Tensor:
     return result.relu_() if relu else result
 
 
+def _worth_fusing(x: Tensor) -> bool:
+    """While it fits the cache, a separate pass is as quick, and spares compiling another kernel."""
+    return x.numel() >= 2**17
+
+
 @dataclass
 class Kernel:
     weight: Tensor
@@ -74,11 +79,12 @@ class Kernel:
     def __call__(self, x: Tensor, skip: Tensor | None = None, relu: bool = False) -> Tensor:
         x, given = self.laid_out(x), (self._packed(x.shape), self.bias, *self._geometry)
         convolve, last = _ONEDNN._convolution_pointwise, "relu" if relu else None
-        if skip is None:
-            return convolve.default(x, *given, last or "none", [], "")
-        if skip.shape == self.result_shape(x.shape):
-            return convolve.binary(x, self.laid_out(skip), *given, "add", None, last, [], "")
-        return finished(self(x), skip, relu)
+        if _worth_fusing(x):
+            if skip is None:
+                return convolve.default(x, *given, last or "none", [], "")
+            if skip.shape == self.result_shape(x.shape):
+                return convolve.binary(x, self.laid_out(skip), *given, "add", None, last, [], "")
+        return finished(convolve.default(x, *given, "none", [], ""), skip, relu)
 
     @property
     def _geometry(self) -> tuple:
