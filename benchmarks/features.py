@@ -3,7 +3,6 @@
 python benchmarks/features.py [features] [commands] [scale] [models]
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from common import QUICKSTART, command, first_audit, run, timed
 import robaudit
 from robaudit import reports
 from robaudit.classifier import Classifier
+from robaudit.gradients.tape import Tape
 from robaudit.runner.audit_folder import AuditFolder
 
 SMALL, LARGE = 100, 1000
@@ -42,6 +42,13 @@ VARIANTS: dict[str, dict] = {
     "8 epsilons": {"threat": {"epsilon": CURVE}},
 }
 SOURCES = {"class folders": "folder", "manifest": "csv", "Parquet": "parquet", "Dataset": "dataset"}
+# A child's peak memory starts at its parent's size, so a small process must stand between.
+PEAK_OF = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], capture_output=True, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def zero_leads(outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -116,22 +123,10 @@ def commands(folder: Path) -> None:
 def scale(folder: Path) -> None:
     def measure(name: str, spec: dict) -> float:
         with tempfile.TemporaryDirectory() as out:
-            line = [
-                sys.executable,
-                "-m",
-                "robaudit",
-                "run",
-                inputs.written(folder, spec),
-                "--out",
-                out,
-            ]
-            start = time.perf_counter()
-            child = subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            _, status, usage = os.wait4(child.pid, 0)
-            seconds = time.perf_counter() - start
-            if status:
-                sys.exit(f"{name}: the audit failed")
-        row(name, f"{seconds:.1f}", usage.ru_maxrss // 1024)
+            audit = [sys.executable, "-m", "robaudit", "run", inputs.written(folder, spec)]
+            line = [sys.executable, "-c", PEAK_OF, *audit, "--out", out]
+            seconds, peak = map(float, subprocess.check_output(line).split())
+        row(name, f"{seconds:.1f}", round(peak / 1024))
         return seconds
 
     header("Run", "Seconds", "Peak MB")
@@ -154,12 +149,15 @@ def models(folder: Path) -> None:
     for name, count, make in [
         ("the sample CNN", 5000, partial(inputs.digit_spec, folder)),
         ("ResNet-18, 224 px", 16, partial(inputs.photo_spec, folder, resnet, epsilon=1e-4)),
+        ("ResNet-18, 224 px", 160, partial(inputs.photo_spec, folder, resnet, epsilon=1e-4)),
         ("ViT-B/16, 224 px", 4, partial(inputs.photo_spec, folder, vit, epsilon=1e-4)),
     ]:
         spec = make(count)
         with (
             tempfile.TemporaryDirectory() as out,
-            stopwatch((Classifier, "forward"), (torch.autograd, "grad")) as passes,
+            stopwatch(
+                (Classifier, "forward"), (Tape, "replay"), (torch.autograd, "grad")
+            ) as passes,
         ):
             robaudit.run_spec(spec, out=out)
             seconds = first_audit(Path(out))["seconds"]
