@@ -145,6 +145,23 @@ def test_a_nan_passes_through_a_fused_relu(wiring, either_way):
     assert torch.equal(fused(net)(x).isnan(), net(x).isnan())
 
 
+@pytest.mark.parametrize("count", [len, lambda x: x.shape[0], lambda x: x.size(0)])
+def test_a_model_that_keeps_count_goes_on_counting(count):
+    rows = []
+    net = Wired(lambda m, x: rows.append(count(x)) or residual(m, x))
+    assert_same(net, fused(net), (3, 4, 8, 8))
+    assert rows == [3, 3]
+
+
+def test_hooks_see_real_tensors():
+    seen, net = [], nn.Sequential(Wired(residual), Wired(residual))
+    for module in (net[0], net[1].b):
+        module.register_forward_hook(lambda module, given, made: seen.append(type(made)))
+    x = torch.randn(2, 4, 8, 8)
+    torch.testing.assert_close(fused(net)(x), net(x))
+    assert seen == [torch.Tensor] * 4
+
+
 def test_a_model_that_a_trace_misreads_still_gets_a_copy():
     def counts_on_an_edit_in_place(m, x):
         kept = y = m.a(x)

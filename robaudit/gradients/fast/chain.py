@@ -30,10 +30,10 @@ class Chain(SoftensItself):
     links: Sequence[Link]
     results: Sequence[int]
 
-    def __call__(self, *inputs: Any, width: Callable[[Tensor], float] | None = None) -> Any:
+    def __call__(self, *inputs: Tensor, width: Callable[[Tensor], float] | None = None) -> Any:
         if has_torch_function(inputs):
             return handle_torch_function(self, inputs, *inputs, width=width)
-        results = _Pass.apply(self, width, *map(torch.as_tensor, inputs))
+        results = _Pass.apply(self, width, *inputs)
         return results if len(results) > 1 else results[0]
 
 

@@ -19,6 +19,7 @@ Layers = Mapping[nn.Module | None, Convolution]
 _IDLE = (nn.Identity, nn.Dropout, nn.Dropout2d)  # in eval mode
 _RELUS = (nn.ReLU, F.relu, torch.relu, torch.relu_, "relu", "relu_")
 _SUMS = (operator.add, torch.add, "add")
+_QUESTIONS = ("size", "dim", "numel", "nelement", "item", "tolist", "numpy", "detach", "cpu")
 
 
 def fuse(module: nn.Module, layers: Layers) -> None:
@@ -34,13 +35,29 @@ def fuse(module: nn.Module, layers: Layers) -> None:
             fuse(child, layers)
 
 
+class _Tracer(fx.Tracer):
+    """Gives up on code that may keep counts or records, lest a stand-in tensor end up there."""
+
+    def create_proxy(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Proxy:
+        if target is getattr or (kind == "call_method" and target in _QUESTIONS):
+            raise fx.proxy.TraceError(target)
+        return super().create_proxy(kind, target, *args, **kwargs)
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return _is_hooked(m) or super().is_leaf_module(m, module_qualified_name)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def _traced(module: nn.Module) -> fx.GraphModule | None:
     # A trace would take an optional argument as given.
     if len(inspect.signature(module.forward).parameters) != 1 or "forward" in vars(module):
         return None
     try:
-        return fx.symbolic_trace(module)
-    except Exception:  # it branches on a value or a shape, or leaves torch
+        return fx.GraphModule(module, _Tracer().trace(module))
+    except Exception:  # it asks for a value or a shape, or leaves torch
         return None
 
 
@@ -104,7 +121,7 @@ def _layer(node: fx.Node) -> nn.Module | None:
     if node.op != "call_module" or node.graph.owning_module is None:
         return None
     layer = node.graph.owning_module.get_submodule(str(node.target))
-    return None if layer._forward_hooks or layer._forward_pre_hooks else layer
+    return None if _is_hooked(layer) else layer
 
 
 def _is_link(node: fx.Node, layers: Layers) -> bool:
