@@ -44,11 +44,9 @@ def post_sentinel(witnesses: Witnesses) -> None:
 
 
 def _may_be_no_logit(witnesses: Witnesses) -> bool:
-    """A single output that has stayed between 0 and 1 might be a probability."""
+    """A single output that has one sign so far might be a probability, or its logarithm."""
     clean = witnesses.clean
-    return is_single_logit(clean, witnesses.plan.kind) and bool(
-        0 <= clean.min() <= clean.max() <= 1
-    )
+    return is_single_logit(clean, witnesses.plan.kind) and not clean.min() < 0 < clean.max()
 
 
 def _everywhere(region: Region) -> Region:

@@ -192,6 +192,19 @@ def test_a_hand_written_probability_read_as_a_logit_clears_nothing(steepness):
     assert audited.count("unbroken") == 0 < audited.count("inconclusive")
 
 
+@pytest.mark.parametrize(
+    ("squash", "label"),
+    [(lambda z: -(-z).exp().log1p(), 0), (lambda z: 100 / (1 + (-z).exp()), 1)],
+    ids=["logarithm", "percentage"],
+)
+def test_a_single_output_of_one_sign_clears_nothing_in_any_range(squash, label):
+    net, x, y = linear_case(2, samples=24)
+    squashed, chosen = Wrapped(net, lambda net, x: squash(net(x).diff())), y == label
+    audited = audit(squashed, x[chosen], y[chosen], epsilon=0.002, top={"attacks": "quick"})
+    assert "output_keeps_its_sign" in audited.codes
+    assert audited.count("unbroken") == 0 < audited.count("inconclusive")
+
+
 def test_a_true_single_logit_is_trusted_on_samples_of_one_class():
     net, x, y = linear_case(2, samples=24)
     faint = Wrapped(net, lambda net, x: net(x).diff() / 100)
