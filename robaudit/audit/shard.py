@@ -120,7 +120,7 @@ class ShardAudit:
         if not region.radius:
             return advance(1)
         oracles = rig.oracles(region, plan.widths[level] if plan.widths else (), traced=repairing)
-        warm = level + 1 < len(self.epsilons) and not repairing
+        warm = ledger.triage.probed is not None
         rounds = schedule(self.rounds, plan, plan.wary or repairing, warm)
         by_class = ledger.triage.lowest.shape[1] > 1
         weights = rig.weights if plan.affine and by_class else None

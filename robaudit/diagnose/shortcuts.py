@@ -49,8 +49,7 @@ def choose_copy(witnesses: Witnesses, precision: str, sizes: Sizes, epsilon: flo
     if not (worth or precision == "bfloat16"):
         return
     noise, reading = _noise(witnesses, "bfloat16", share=0.05, cosine=0.8), witnesses.reading
-    step = replace(witnesses.region, radius=epsilon).best_step(reading.gradient)
-    gain = torch.linalg.vecdot(step, reading.gradient) * reading.size
+    gain = reading.gain(replace(witnesses.region, radius=epsilon).best_step(reading.gradient))
     if noise is not None and (not worth or noise.max() <= _MOST_NOISE * gain.median()):
         plan.copy, plan.noise = "bfloat16", float((noise / witnesses.goal.unit).max())
 

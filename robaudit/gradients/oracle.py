@@ -35,6 +35,10 @@ class Reading(Rows):
     def has_gradient(self) -> bool:
         return len(self.size) > 0
 
+    def gain(self, step: Tensor) -> Tensor:
+        """What the gradient predicts that `step` adds to the drive."""
+        return torch.linalg.vecdot(step, self.gradient) * self.size
+
     def with_gradient(self, gradient: Tensor, unit: Tensor) -> Self:
         """`gradient` is that of the drive over `unit`."""
         size = gradient.abs().mean(dim=1, keepdim=True)

@@ -112,7 +112,7 @@ def _copies(samples: Tensor) -> int:
 
 def _promising(jobs: Jobs, reading: Reading, ledger: Ledger, within: float) -> Jobs:
     assert jobs.goal.way is not None
-    gains = torch.linalg.vecdot(jobs.region.project(jobs.proposed), reading.gradient) * reading.size
+    gains = reading.gain(jobs.region.project(jobs.proposed))
     return jobs[ledger.triage.promising(jobs.samples, jobs.goal.way, gains, within).nonzero()[:, 0]]
 
 

@@ -31,12 +31,13 @@ class Rig:
 
     def native(self, space: Space, precision: str = "original") -> Oracle:
         model: Callable[[Tensor], Tensor] = self.classifier
+        reduced = precision == "bfloat16"
         if precision != "original":
-            reduced = precision == "bfloat16"
             if reduced not in self._copies:
                 self._copies[reduced] = fast_copy(self.classifier, self.example, reduced)
             model = self._copies[reduced]
-        return Oracle(model, self.classifier.passes, space, self.batches, self.plan.draws)
+        passes, noise = self.classifier.passes, self.plan.noise if reduced else 0.0
+        return Oracle(model, passes, space, self.batches, self.plan.draws, noise=noise)
 
     def traced(self, space: Space) -> TracedOracle:
         return TracedOracle(**vars(self.native(space)), tap=self.plan.tap)
@@ -58,7 +59,7 @@ class Rig:
             views = [self.native(space, precision) for precision in (full, plan.copy)]
         jitter = plan.jitter * region.spread
         exact, fast = (replace(view, widths=widths, jitter=jitter) for view in views)
-        return Oracles(exact, replace(fast, noise=0 if traced else plan.noise), estimated)
+        return Oracles(exact, fast, estimated)
 
     @cached_property
     def weights(self) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from robaudit.classifier import Classifier
-from robaudit.gradients.fast import dense, kernels, winograd
+from robaudit.gradients.fast import blocks, dense, kernels, winograd
 from robaudit.gradients.fast.convolution import Convolution, is_plain
 from robaudit.gradients.fast.fuse import fuse
 from robaudit.gradients.fast.kernels import has_kernels
@@ -43,10 +43,10 @@ def assert_same(net, twin, shape, soft=False, tolerance=1e-5):
         with Softened([0.3, 1.0, 0.1]) if soft else nullcontext():
             results.append(model(x))
     assert not any("Convolution" in name for name in steps_of(results[1]))
-    torch.testing.assert_close(*results, atol=tolerance, rtol=1e-4)
+    torch.testing.assert_close(*results, atol=tolerance, rtol=1e-5)
     flow = torch.randn_like(results[0])
     gradients = [torch.autograd.grad(result, x, flow)[0] for result in results]
-    torch.testing.assert_close(*gradients, atol=2 * tolerance, rtol=1e-4)
+    torch.testing.assert_close(*gradients, atol=tolerance, rtol=1e-5)
     return steps_of(results[1])
 
 
@@ -83,6 +83,11 @@ def test_a_convolution_of_any_geometry(inputs, stride):
 def test_a_grouped_or_dilated_convolution(options):
     layer = nn.Conv2d(4, 8, 3, **options)
     assert_same(layer, fused(layer), (3, 4, 9, 10))
+
+
+@pytest.mark.parametrize(("kernel", "padding"), [(1, 0), (3, 0), (3, 1), (4, 1), (7, 3)])
+def test_a_strided_first_layer_goes_backward_by_blocks(kernel, padding):
+    assert blocks.block_side(kernels.Kernel.of(nn.Conv2d(3, 5, kernel, 2, padding))) == 2
 
 
 def test_layers_that_the_kernels_cannot_take_are_left_alone():
@@ -180,6 +185,11 @@ def test_a_tiled_convolution(padding, bias, shape):
     winograd._maps.cache_clear()
     assert_same(layer, fused(layer, tiled=True), shape, tolerance=1e-4)
     assert winograd._maps.cache_info().currsize
+
+
+def test_a_tiled_result_may_be_edited_in_place():
+    net = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.SiLU(inplace=True))
+    assert_same(net, fused(net, tiled=True), (2, 64, 18, 18), tolerance=1e-4)
 
 
 def test_tiled_convolutions_take_on_sums_and_relus():

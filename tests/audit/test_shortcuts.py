@@ -38,11 +38,6 @@ class Residual(nn.Module):
         return self.head((self.norm(made) + skip).relu().flatten(1))
 
 
-def digit_inputs(count):
-    images, labels = digits(count)
-    return images / 255, labels
-
-
 def test_the_fast_copy_folds_batch_norm_and_leaves_the_original_alone():
     classifier = Classifier(Residual(False), [], [], "logits", (0, 1))
     x = digits(4)[0] / 255
@@ -79,14 +74,14 @@ def test_bfloat16_is_chosen_only_where_its_rounding_is_small_beside_epsilon(
     epsilon, copy, monkeypatch
 ):
     monkeypatch.setattr("robaudit.diagnose.shortcuts.prefers_bfloat16", lambda *_: True)
-    assert audit(digit_net(), *digit_inputs(12), epsilon=epsilon).plan.copy == copy
+    assert audit(digit_net(), *digits(12), epsilon=epsilon).plan.copy == copy
 
 
 @pytest.mark.parametrize("attacks", ["standard", ["pgd"]])
 def test_bfloat16_breaks_what_float32_does(attacks):
     def unbroken(precision):
         top = {"runtime": {"precision": precision}, "attacks": attacks}
-        audited = audit(digit_net(), *digit_inputs(100), epsilon=0.15, top=top)
+        audited = audit(digit_net(), *digits(100), epsilon=0.15, top=top)
         assert audited.plan.copy == precision
         return audited.count("unbroken")
 

@@ -42,7 +42,8 @@ class _Pass(torch.autograd.Function):
     def forward(ctx: Any, chain: Chain, width: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
         values, gates = list(inputs), []
         # A kernel's own ReLU turns NaN into zero, which would hide a fault from the search.
-        fusing = not width and all(abs(given.sum().item()) < _TAME for given in inputs)
+        fusing = not width and any(link.relu for link in chain.links)
+        fusing = fusing and all(abs(given.sum().item()) < _TAME for given in inputs)
         for layer, x, skip, relu in chain.links:
             added = None if skip is None else values[skip]
             result = layer.forward(values[x], added, relu and fusing)
