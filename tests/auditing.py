@@ -55,7 +55,6 @@ def audit(net, x, y, *, shard=None, output="logits", domain=None, top=None, **th
         "data": data.InMemory(source=(x, y), **domain or {}),
         "preprocessing": [],
         "threat": {"norm": "linf"} | threat,
-        "runtime": {"device": "cpu"},
     }
     spec = spec_from_mapping(sections | (top or {}), Path())
     subject = Loader(spec).load(None)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from robaudit.arithmetic import strict_arithmetic
 from robaudit.attacks import Stage, rounds_of
 from robaudit.audit.outcomes import Sample
 from robaudit.audit.schedule import schedule
@@ -48,7 +49,7 @@ class Auditor:
         batch_size: int | None = None,
         precision: str = "auto",
     ) -> None:
-        self.classifier, self.samples, self.threat = classifier.to(device), samples, threat
+        self.classifier, self.samples, self.threat = classifier, samples, threat
         self.rounds, self.seed = rounds_of(attacks), seed
         self.device, self.batch_size, self.precision = device, batch_size, precision
         self._rig: Rig | None = None
@@ -177,12 +178,10 @@ class Auditor:
 
     @contextmanager
     def _steady(self, purpose: object) -> Iterator[None]:
-        """The same draws and the same arithmetic every time. TF32 would not be full precision."""
-        # cuDNN's recurrent layers have no backward pass in eval mode.
-        cudnn = not any(isinstance(layer, torch.nn.RNNBase) for layer in self.classifier.modules())
+        """The same draws and the same arithmetic every time."""
         with (
             seeded_model(self.device, self.seed, purpose),
-            torch.backends.cudnn.flags(enabled=cudnn, deterministic=True, allow_tf32=False),
+            strict_arithmetic(self.classifier, self.device),
             torch.no_grad(),
         ):
             yield

@@ -50,7 +50,7 @@ class Exported(Source):
         with self.exported.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    def _load(self, checkpoint: Path | None) -> LoadedModel:
+    def _load(self, checkpoint: Path | None, device: torch.device) -> LoadedModel:
         kind = file_kind(self.exported)
         if kind not in ("pt2", "torchscript"):
             raise InputError(
@@ -60,14 +60,14 @@ class Exported(Source):
         remedy = f"export it again with torch {torch.__version__}"
         doing = f"model.exported: loading {self.exported}"
         with blame(doing, remedy), warnings.catch_warnings(action="ignore"):
-            net, least, most = (self._program if kind == "pt2" else self._script)()
+            net, least, most = (self._program if kind == "pt2" else self._script)(device)
         return LoadedModel(Rebatched(self._fill(net, checkpoint), least, most))
 
-    def _program(self) -> tuple[nn.Module, int, int]:
+    def _program(self, device: torch.device) -> tuple[nn.Module, int, int]:
         from torch.export.passes import move_to_device_pass
 
         with self.exported.open("rb") as file:
-            program = move_to_device_pass(torch.export.load(file), "cpu")
+            program = move_to_device_pass(torch.export.load(file), device)
         for node in program.graph.nodes:
             if schema := getattr(node.target, "_schema", None):
                 names = (argument.name for argument in schema.arguments)
@@ -83,8 +83,8 @@ class Exported(Source):
         bounds = program.range_constraints[rows.node.expr]
         return program.module(), int(bounds.lower), int(min(bounds.upper, _ANY_NUMBER))
 
-    def _script(self) -> tuple[nn.Module, int, int]:
-        net = torch.jit.load(self.exported, map_location="cpu")
+    def _script(self, device: torch.device) -> tuple[nn.Module, int, int]:
+        net = torch.jit.load(self.exported, map_location=device)
         graph = net.inlined_graph
         for node in graph.nodes():
             if node.kind() in ("aten::batch_norm", "aten::dropout", "aten::feature_dropout"):
@@ -93,9 +93,9 @@ class Exported(Source):
                 )
                 values = (value.toIValue() for value in node.inputs())
                 self._require_eval(node.kind(), dict(zip(names, values, strict=True)))
-        return net, *self._traced_rows(net)
+        return net, *self._traced_rows(net, device)
 
-    def _traced_rows(self, net: nn.Module) -> tuple[int, int]:
+    def _traced_rows(self, net: nn.Module, device: torch.device) -> tuple[int, int]:
         """A trace may have its example's batch size built in. Only trying another one tells."""
         if "traced_inputs.pkl" not in members(self.exported):
             return 1, _ANY_NUMBER
@@ -107,7 +107,7 @@ class Exported(Source):
             return 1, _ANY_NUMBER
         rows = shape[0] + 1
         with suppress(RuntimeError):
-            answer = net.eval()(torch.zeros(rows, *shape[1:], dtype=example.dtype()))
+            answer = net.eval()(torch.zeros(rows, *shape[1:], dtype=example.dtype(), device=device))
             if any(_has_rows(part) and len(part) == rows for part in tree_leaves(answer)):
                 return 1, _ANY_NUMBER
         return shape[0], shape[0]

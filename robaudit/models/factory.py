@@ -29,7 +29,7 @@ class Factory(Source):
     def code_digest(self) -> str:
         return self.factory.code_digest()
 
-    def _load(self, checkpoint: Path | None) -> LoadedModel:
+    def _load(self, checkpoint: Path | None, device: torch.device) -> LoadedModel:
         if isinstance(self.factory.load(), nn.Module):
             raise InputError(
                 f"model.factory: {self.factory} is a model already; "
@@ -54,7 +54,7 @@ class InMemory(Source):
     def _class_name(self, net: nn.Module) -> str:
         return type(net).__name__
 
-    def _load(self, checkpoint: Path | None) -> LoadedModel:
+    def _load(self, checkpoint: Path | None, device: torch.device) -> LoadedModel:
         net = _unwrapped(self.net)
         # deepcopy refuses tensors with a history, such as pruned weights and kept activations.
         detached = {

@@ -28,7 +28,7 @@ class Transformers(Source):
     transformers: FolderOrName
     args: Arguments
 
-    def _load(self, checkpoint: Path | None) -> LoadedModel:
+    def _load(self, checkpoint: Path | None, device: torch.device) -> LoadedModel:
         library = require("transformers")
         auto, name = library.AutoModelForImageClassification, self.transformers
         options = {**self.args, "trust_remote_code": False}

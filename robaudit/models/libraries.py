@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from robaudit.errors import InputError
 from robaudit.fields import Arguments, suggest
 from robaudit.models.source import (
@@ -28,7 +30,7 @@ class Torchvision(Source):
     torchvision: str
     args: Arguments
 
-    def _load(self, checkpoint: Path | None) -> LoadedModel:
+    def _load(self, checkpoint: Path | None, device: torch.device) -> LoadedModel:
         models = require("torchvision").models
         name, _, tag = self.torchvision.lower().partition(".")
         if name not in (names := models.list_models(models)):
@@ -67,7 +69,7 @@ class Timm(Source):
     timm: FolderOrName
     args: Arguments
 
-    def _load(self, checkpoint: Path | None) -> LoadedModel:
+    def _load(self, checkpoint: Path | None, device: torch.device) -> LoadedModel:
         timm = require("timm")
         name = self.timm.removeprefix("timm/")
         if Path(name).is_absolute():

@@ -20,6 +20,7 @@ from robaudit.models.weights import load_weights
 from robaudit.steps import Geometry, Normalize, Scale, Step
 from robaudit.steps.outputs import Output
 
+CPU = torch.device("cpu")
 Published = tuple[tuple[Geometry, ...], tuple[Step, ...]]  # before and after the perturbation
 
 
@@ -55,18 +56,19 @@ class Source(Section):
         """In natural order. None stands for the weights that the model brings."""
         return [*list_checkpoints(self.weights)] if self.weights else [None]
 
-    def load(self, checkpoint: Path | None) -> LoadedModel:
+    def load(self, checkpoint: Path | None, device: torch.device = CPU) -> LoadedModel:
         if self.weights_key is not None and checkpoint is None:
             raise InputError("model.weights_key picks from a checkpoint; give model.weights too")
-        with seeded_model(torch.device("cpu")):  # so that every process builds the same model
-            return self._load(checkpoint)
+        with seeded_model(CPU):  # so that every process builds the same model
+            return self._load(checkpoint, device)
 
     def code_digest(self) -> str:
         """Of the user's files that define the computation, apart from the checkpoint."""
         return ""
 
     @abstractmethod
-    def _load(self, checkpoint: Path | None) -> LoadedModel: ...
+    def _load(self, checkpoint: Path | None, device: torch.device) -> LoadedModel:
+        """`device` is where it will run, for a format that builds that into the model."""
 
     def _fill(self, net: nn.Module, checkpoint: Path | None) -> nn.Module:
         if checkpoint:

@@ -10,6 +10,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from robaudit.arithmetic import strict_arithmetic
 from robaudit.audit.auditor import Auditor
 from robaudit.chance import seeded_model
 from robaudit.classifier import Classifier
@@ -17,6 +18,7 @@ from robaudit.data import ModelFacts
 from robaudit.data.samples import Samples
 from robaudit.errors import InputError
 from robaudit.models import Source
+from robaudit.models.source import CPU
 from robaudit.results import gate
 from robaudit.results.records import Cost
 from robaudit.runner import identity
@@ -49,6 +51,8 @@ class Loader:
         self.device = _device(spec.runtime.device, slot)
         self.samples: Samples | None = None
         self._cleared = False
+        self._may_leave_gpu = spec.runtime.device == "auto" and self.device != CPU
+        self._notes: list[str] = []
 
     @property
     def device_name(self) -> str:
@@ -56,20 +60,38 @@ class Loader:
         return f"{self.device}{gpu}"
 
     def load(self, checkpoint: Path | None, weights_digest: str = "") -> Subject:
+        """Under `device: auto`, a model that runs only on the CPU goes there."""
+        try:
+            return self._load(checkpoint, weights_digest)
+        except InputError as failure:
+            if not self._may_leave_gpu:
+                raise
+            gpu, self.device = self.device, CPU
+            try:
+                subject = self._load(checkpoint, weights_digest)
+            except InputError:
+                self.device = gpu
+                raise failure from None
+            self._notes.append(f"The model runs only on the CPU. On {gpu}: {failure.__cause__}")
+            return subject
+
+    def _load(self, checkpoint: Path | None, weights_digest: str) -> Subject:
         started, spec = perf_counter(), self.spec
         if checkpoint and not weights_digest:
             weights_digest = identity.file_digest(checkpoint)
-        model = spec.model.load(checkpoint)
+        model = spec.model.load(checkpoint, self.device)
         weights_digest = weights_digest or identity.net_digest(model.net)
         written = spec.preprocessing
         prepare, steps = model.published() if isinstance(written, str) else ((), written)
         classifier = Classifier(
             model.net, steps, spec.postprocessing, spec.model.output, spec.data.value_range
-        )
+        ).to(self.device)
 
         def count_classes(x: Tensor) -> int:
-            with torch.no_grad():
-                return classifier(x[None]).shape[1]
+            with torch.no_grad(), strict_arithmetic(classifier, self.device):
+                classes = classifier(x[None].to(self.device)).shape[1]
+            self._may_leave_gpu = False
+            return classes
 
         if self.samples is None:
             names = classifier.name_classes(model.class_names)
@@ -107,7 +129,7 @@ class Loader:
             return []
         self._cleared, samples = True, subject.samples
         with _for_the_whole_run():
-            notes = [*samples.notes, *self.spec.threat.check(samples)]
+            notes = [*self._notes, *samples.notes, *self.spec.threat.check(samples)]
             return notes + gate.preflight(
                 self.spec.gate,
                 ids=samples.ids,
@@ -123,7 +145,7 @@ def _for_the_whole_run() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise RunError(str(error)) from None
+        raise RunError(str(error)) from error.__cause__
 
 
 def named_checkpoints(spec: Spec) -> dict[str, Path | None]:

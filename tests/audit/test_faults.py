@@ -15,8 +15,14 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 EPSILON, COUNT = 20 / 255, 32
-LEVELS = torch.arange(256) / 255
-LEFT = (torch.arange(28) < 12).float()
+
+
+def levels(x):
+    return torch.arange(256, device=x.device) / 255
+
+
+def left(x):
+    return (torch.arange(28, device=x.device) < 12).float()
 
 
 class Backward(torch.autograd.Function):
@@ -37,20 +43,20 @@ def without_grad(net, x):
 
 def outside_pytorch(net, x):
     with _disable_current_modes(), torch.no_grad():
-        return torch.from_numpy(net(x).numpy())
+        return torch.from_numpy(net(x).cpu().numpy())
 
 
 REPAIRABLE = {
     "rounded": (lambda net, x: net((x * 255).round() / 255), "gradient_zero"),
     "cast": (lambda net, x: net((x * 255).round().to(torch.uint8) / 255), "gradient_missing"),
-    "table": (lambda net, x: net(LEVELS[(x * 255).round().long()]), "gradient_missing"),
+    "table": (lambda net, x: net(levels(x)[(x * 255).round().long()]), "gradient_missing"),
     "detached": (lambda net, x: net(x.detach()), "gradient_missing"),
     "no_grad": (without_grad, "gradient_missing"),
-    "numpy": (lambda net, x: net(torch.tensor(x.numpy())), "gradient_missing"),
+    "numpy": (lambda net, x: net(x.new_tensor(x.cpu().numpy())), "gradient_missing"),
     "nan": (lambda net, x: net(torch.where(x >= 0, x, (-x).sqrt())), "gradient_not_finite"),
     "reversed": (lambda net, x: net(Backward.apply(x, torch.neg)), "gradient_wrong"),
     "mirrored": (lambda net, x: net(Backward.apply(x, lambda g: g.flip(3))), "gradient_wrong"),
-    "partial": (lambda net, x: net(LEFT * x.detach() + (1 - LEFT) * x), "gradient_wrong"),
+    "partial": (lambda net, x: net(left(x) * x.detach() + (1 - left(x)) * x), "gradient_wrong"),
     "softmax": (lambda net, x: (net(x) * 100).softmax(dim=1), "outputs_saturated"),
     "sigmoid": (lambda net, x: (net(x) / 2).sigmoid(), "outputs_saturated"),
     "one_hot": (lambda net, x: F.one_hot(net(x).argmax(dim=1), 10).float(), "outputs_saturated"),
@@ -118,9 +124,9 @@ def off_the_grid(x):
 )
 def test_a_fault_that_spares_the_witnesses_is_repaired_for_its_samples(inner, steps, codes):
     def for_marked(net, x):
-        hidden = (x[..., :1, :1] > 0.5) * LEFT
+        hidden = (x[..., :1, :1] > 0.5) * left(x)
         x = hidden * x.detach() + (1 - hidden) * x
-        return net(inner(x) * F.pad(torch.ones(27, 28), (0, 0, 1, 0)))
+        return net(inner(x) * F.pad(x.new_ones(27, 28), (0, 0, 1, 0)))
 
     images, labels = digits(20)
     marked = images.clone()
@@ -155,7 +161,7 @@ def test_batch_dependence_clears_nothing():
 
 def test_a_randomized_model_is_judged_over_many_draws():
     net, x, y = linear_case(2, samples=40)
-    noisy = Wrapped(net, lambda net, x: net(x) + 0.15 * torch.randn(len(x), 2))
+    noisy = Wrapped(net, lambda net, x: net(x) + 0.15 * torch.randn(len(x), 2, device=x.device))
     audited = audit(noisy, x, y, epsilon=0.02, top={"attacks": [{"pgd": 8}]})
     assert "randomized" in audited.codes
     assert audited.count("broken") >= 5 and audited.count("unbroken") >= 5
@@ -220,14 +226,16 @@ def test_train_mode_is_left_and_buffers_stay_as_they_were():
     audited = audit(net, *digits(16), epsilon=0.01)
     assert not audited.codes & {"randomized", "batch_dependent"}
     used = audited.subject.classifier.net.state_dict()
-    assert all(torch.equal(value, used[key]) for key, value in net.state_dict().items())
+    assert all(torch.equal(value, used[key].cpu()) for key, value in net.state_dict().items())
 
 
 def through_jpeg(x):
     files = [BytesIO() for _ in x]
-    for file, image in zip(files, (x.detach()[:, 0] * 255).round().byte().numpy(), strict=True):
+    for file, image in zip(
+        files, (x.detach()[:, 0] * 255).round().byte().cpu().numpy(), strict=True
+    ):
         Image.fromarray(image).save(file, "jpeg", quality=60)
-    return torch.from_numpy(np.stack([Image.open(file) for file in files]))[:, None] / 255
+    return x.new_tensor(np.stack([Image.open(file) for file in files]))[:, None] / 255
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,6 @@ data: {path: data.npz}
 preprocessing: []
 threat: {norm: linf, epsilon: 0.05}
 attacks: [probe, {pgd: {steps: 3}}]
-runtime: {device: cpu}
 """
 
 _context = multiprocessing.get_context("forkserver")

@@ -16,7 +16,6 @@ ASKED = {
     "preprocessing": [],
     "threat": {"norm": "linf", "epsilon": 0.05},
     "attacks": ["probe", {"pgd": {"steps": 3}}],
-    "runtime": {"device": "cpu"},
 }
 
 

@@ -53,10 +53,11 @@ class Python(Predicate):
 
     def _ask(self, outputs: Tensor, case: Case) -> Tensor:
         function = self.function.load()
-        targets = () if case.targets is None else (case.targets,)
+        # On the CPU, so that a function written on one machine works on any.
+        given = (x.cpu() for x in (outputs, case.labels, case.targets) if x is not None)
         remedy = "it must take (outputs, labels), and targets too where the goal is targeted"
         with blame(f"threat.success: calling {self.function}", remedy):
-            said = torch.as_tensor(function(outputs, case.labels, *targets), device=outputs.device)
+            said = torch.as_tensor(function(*given), device=outputs.device)
         if said.shape != (len(outputs),) or not (
             said.dtype == torch.bool or (said.is_floating_point() and _passes_on(said, outputs))
         ):
