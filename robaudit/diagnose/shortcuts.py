@@ -42,7 +42,11 @@ def choose_copy(witnesses: Witnesses, precision: str, sizes: Sizes, epsilon: flo
     plan = witnesses.plan
     if precision == "original" or plan.gradient != "native" or plan.draws > 1:
         return
-    if _noise(witnesses, "float32", share=1e-3, cosine=0.99) is None:
+    # A trace can misread a model, and torch's kernels can change; the rest is still worth having.
+    for plan.kernels in (True, False):
+        if _noise(witnesses, "float32", share=1e-3, cosine=0.99) is not None:
+            break
+    else:
         return
     plan.copy = "float32"
     worth = precision == "auto" and prefers_bfloat16(sizes.device, sizes.products, sizes.written)

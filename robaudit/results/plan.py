@@ -19,6 +19,7 @@ class Plan(Struct, kw_only=True):
     blocks: int = 1  # how many finite differences an estimated gradient takes
     widths: list[list[float]] = []  # for each epsilon, how far it moves each activation layer
     copy: Literal["original", "float32", "bfloat16"] = "original"
+    kernels: bool = True  # whether that copy's layers are fused and rerouted, where they can be
     noise: float = 0.0  # how far bfloat16 moves a margin, over the spread of the scores
     affine: bool = False
     rugged: bool = False  # descents keep gaining long after their first step

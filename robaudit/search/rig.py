@@ -23,7 +23,7 @@ class Rig:
     def __init__(self, classifier: Classifier, plan: Plan, example: Tensor) -> None:
         self.classifier, self.plan, self.example = classifier, plan, example
         self.batches = Batches(plan.batch_size)
-        self._copies: dict[bool, Callable[[Tensor], Tensor]] = {}
+        self._copies: dict[tuple[bool, bool], Callable[[Tensor], Tensor]] = {}
 
     @property
     def judge(self) -> Judge:
@@ -33,9 +33,9 @@ class Rig:
         model: Callable[[Tensor], Tensor] = self.classifier
         reduced = precision == "bfloat16"
         if precision != "original":
-            if reduced not in self._copies:
-                self._copies[reduced] = fast_copy(self.classifier, self.example, reduced)
-            model = self._copies[reduced]
+            if (kind := (reduced, self.plan.kernels)) not in self._copies:
+                self._copies[kind] = fast_copy(self.classifier, self.example, *kind)
+            model = self._copies[kind]
         passes, noise = self.classifier.passes, self.plan.noise if reduced else 0.0
         return Oracle(model, passes, space, self.batches, self.plan.draws, noise=noise)
 

@@ -6,14 +6,13 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
+from auditing import audit, digit_net, digits
 from torch import nn
 
-from robaudit.classifier import Classifier
 from robaudit.gradients.fast import blocks, dense, kernels, winograd
 from robaudit.gradients.fast.convolution import Convolution, is_plain
 from robaudit.gradients.fast.fuse import fuse
 from robaudit.gradients.fast.kernels import has_kernels
-from robaudit.gradients.fast.twin import fast_copy
 from robaudit.gradients.soften import Softened
 
 pytestmark = pytest.mark.skipif(not has_kernels(torch.float32), reason="they are for x86")
@@ -111,7 +110,42 @@ def residual(m, x):
     return m.relu(m.c(F.relu(m.b(x))) + x)
 
 
+def added_in_place(m, x):
+    y = m.b(m.a(x).relu())
+    y += m.c(x)
+    return m.relu(y)
+
+
+def edited_through_an_alias(m, x):
+    kept = y = m.a(x)
+    y += m.b(x)
+    y *= 2
+    return m.c(kept)
+
+
+def edited_through_a_slice(m, x):
+    y = m.a(x)
+    y[:, :2].mul_(2)
+    return m.b(y)
+
+
+def edited_under_a_slice(m, x):
+    y = m.a(x)
+    part = y[..., 1:]
+    y.mul_(2)
+    return m.b(part)
+
+
+def edited_before_the_sum(m, x):
+    x = x * 2
+    y = m.a(x)
+    x.neg_()
+    return y + x
+
+
+EDITS = (added_in_place, edited_through_an_alias, edited_through_a_slice, edited_under_a_slice)
 WIRINGS = {
+    **{wiring.__name__: wiring for wiring in EDITS},
     "two branches": lambda m, x: (m.a(x) + m.b(x)).relu(),
     "read twice": lambda m, x: (y := m.a(x)).relu() + m.b(y),
     "used twice": lambda m, x: m.a(m.a(x).relu()).relu(),
@@ -136,9 +170,14 @@ def test_any_wiring_of_convolutions_sums_and_relus(wiring, soft, either_way):
     assert_same(net, fused(net), (3, 4, 8, 8), soft)
 
 
+def test_a_convolution_reads_its_input_before_a_later_edit():
+    net, x = Wired(edited_before_the_sum), torch.randn(2, 4, 8, 8)
+    torch.testing.assert_close(fused(net)(x), net(x))
+
+
 @pytest.mark.parametrize("soft", [False, True])
 def test_residual_blocks_are_one_step_of_autograd(soft, either_way):
-    net = nn.Sequential(Wired(residual), Wired(residual))
+    net = nn.Sequential(Wired(residual), Wired(added_in_place))
     steps = assert_same(net, fused(net), (3, 4, 8, 8), soft)
     assert sorted(steps) == ["_PassBackward", "torch::autograd::AccumulateGrad"]
 
@@ -167,15 +206,14 @@ def test_hooks_see_real_tensors():
     assert seen == [torch.Tensor] * 4
 
 
-def test_a_model_that_a_trace_misreads_still_gets_a_copy():
-    def counts_on_an_edit_in_place(m, x):
-        kept = y = m.a(x)
-        y += m.b(x)
-        return kept.mean((2, 3))
+def test_a_model_whose_kernels_fail_still_gets_a_copy(monkeypatch):
+    def plan():
+        top = {"attacks": "quick", "runtime": {"device": "cpu"}}
+        return audit(digit_net(), *digits(8), epsilon=0.1, top=top).plan
 
-    classifier = Classifier(Wired(counts_on_an_edit_in_place), [], [], "logits", (0, 1))
-    x = torch.rand(3, 4, 8, 8)
-    torch.testing.assert_close(fast_copy(classifier, x[:1], reduced=False)(x), classifier(x))
+    assert (plan().copy, plan().kernels) == ("float32", True)
+    monkeypatch.setattr("robaudit.gradients.fast.chain._through_relu", lambda flow, *_: -flow)
+    assert (plan().copy, plan().kernels) == ("float32", False)
 
 
 @pytest.mark.parametrize(("padding", "bias"), [(0, True), (1, True), ("same", False)])

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from types import EllipsisType
 from typing import Any
@@ -18,7 +18,8 @@ Layers = Mapping[nn.Module | None, Convolution]
 
 _IDLE = (nn.Identity, nn.Dropout, nn.Dropout2d)  # in eval mode
 _RELUS = (nn.ReLU, F.relu, torch.relu, torch.relu_, "relu", "relu_")
-_SUMS = (operator.add, torch.add, "add")
+_SUMS = (operator.add, operator.iadd, torch.add, "add")
+_COPYING = (nn.Conv2d, nn.AvgPool2d, F.pad)  # these neither edit their input nor share it
 _QUESTIONS = ("size", "dim", "numel", "nelement", "item", "tolist", "numpy", "detach", "cpu")
 
 
@@ -35,8 +36,23 @@ def fuse(module: nn.Module, layers: Layers) -> None:
             fuse(child, layers)
 
 
+class _Proxy(fx.Proxy):
+    """Keeps `+=` and its kin in place, where torch's own would trace `+`."""
+
+
+def _in_place(operation: Callable) -> Callable:
+    return lambda *given: given[0].tracer.create_proxy("call_function", operation, given, {})
+
+
+for _name in ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"):
+    setattr(_Proxy, f"__{_name}__", _in_place(getattr(operator, _name)))
+
+
 class _Tracer(fx.Tracer):
     """Gives up on code that may keep counts or records, lest a stand-in tensor end up there."""
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
 
     def create_proxy(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> fx.Proxy:
         if target is getattr or (kind == "call_method" and target in _QUESTIONS):
@@ -68,7 +84,8 @@ def _rewritten(traced: fx.GraphModule, layers: Layers) -> Any:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
         elif node.target is operator.getitem and _are_slices(node.args[1]):
-            node.target = _sliced
+            if list(node.users) == [node.next] and _operation(node.next) in _COPYING:
+                node.target = _sliced
         else:
             _absorb(node, layers)
     stretches = groupby(list(graph.nodes), lambda node: _is_link(node, layers))
@@ -83,15 +100,29 @@ def _absorb(node: fx.Node, layers: Layers) -> None:
     operation = _operation(node)
     given = [value for value in node.args if isinstance(value, fx.Node)]
     is_sum = operation in _SUMS and len(set(given)) == 2 and not node.kwargs
-    for made in given if node.users and (is_sum or operation in _RELUS) else ():
+    takers = given[:1] if operation is operator.iadd else given
+    for made in takers if node.users and (is_sum or operation in _RELUS) else ():
         settled = "relu" in made.kwargs or (is_sum and "skip" in made.kwargs)
-        if _is_link(made, layers) and len(made.users) == 1 and not settled:
+        if (
+            _is_link(made, layers)
+            and len(made.users) == 1
+            and not settled
+            and _can_wait(made, node)
+        ):
             extra = {"skip": given[1 - given.index(made)]} if is_sum else {"relu": True}
             made.kwargs = {**made.kwargs, **extra}
             node.append(made)
             node.replace_all_uses_with(made)
             node.graph.erase_node(node)
             break
+
+
+def _can_wait(node: fx.Node, until: fx.Node) -> bool:
+    """Whether nothing between the two could edit what `node` reads."""
+    while (node := node.next) is not until:
+        if _operation(node) not in (*_COPYING, operator.getitem, _sliced):
+            return False
+    return True
 
 
 def _chain(nodes: list[fx.Node], layers: Layers) -> None:

@@ -3,7 +3,6 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 # Casting costs more than bfloat16 saves below this many multiplications: for a sample, and on a
 # CPU for each element that the model writes.
 _WORTH_REDUCING, _DENSE_ENOUGH = 2e7, 30
-_SAME = {False: 1e-3, True: 5e-2}  # shares of the largest output, in float32 and when reduced
 
 
 def prefers_bfloat16(device: torch.device, products: float, written: float) -> bool:
@@ -33,20 +31,10 @@ def prefers_bfloat16(device: torch.device, products: float, written: float) -> b
     return native and products >= max(_WORTH_REDUCING, _DENSE_ENOUGH * written)
 
 
-def fast_copy(classifier: Classifier, example: Tensor, reduced: bool) -> Callable[[Tensor], Tensor]:
-    """With batch norm folded into convolutions, channels last and, if `reduced`, in bfloat16."""
-    # A trace can misread a model, and torch's kernels can change; the rest is still worth having.
-    with suppress(Exception):
-        copied = _copy(classifier, example, reduced, kernels=True)
-        expected = classifier(example)
-        if (copied(example) - expected).abs().max() <= _SAME[reduced] * expected.abs().max():
-            return copied
-    return _copy(classifier, example, reduced, kernels=False)
-
-
-def _copy(
-    classifier: Classifier, example: Tensor, reduced: bool, kernels: bool
+def fast_copy(
+    classifier: Classifier, example: Tensor, reduced: bool, kernels: bool = True
 ) -> Callable[[Tensor], Tensor]:
+    """With batch norm folded into convolutions, channels last and, if `reduced`, in bfloat16."""
     # The weights are shared until they are replaced, and the count of passes always.
     memo: dict[int, Any] = {id(classifier.passes): classifier.passes}
     for weight in classifier.parameters():
