@@ -108,4 +108,4 @@ class Classifier(nn.Module):
         self.passes.forward += rows
         for last_step in self.postprocessing:
             value = last_step.apply(value, rows, self.output)
-        return scores(value, rows, self.output)
+        return scores(value, rows, self.output).to(raw.device)

@@ -162,7 +162,7 @@ def _bridged(value: Tensor, connected: list[Tensor]) -> Tensor:
     over = [d for d in range(value.dim()) if d != 1 or value.dim() == 2]  # a slope per channel
     centred = value - value.mean(over, keepdim=True)
     best, bridge = _LEAST_CORRELATION, value
-    for source in alike[:1] + alike[-3:]:
+    for source in (each.to(value.device) for each in alike[:1] + alike[-3:]):
         known = source.detach() - source.detach().mean(over, keepdim=True)
         slope = (centred * known).sum(over, keepdim=True) / known.square().sum(over, keepdim=True)
         slope = slope.nan_to_num(0, 0, 0)
