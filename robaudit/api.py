@@ -30,7 +30,7 @@ def run_spec(spec: str | Path | Keys, *, out: str | Path | None = None) -> Resul
     """
     if isinstance(spec, Mapping):
         return _run(lambda: spec_from_mapping(spec, Path()), out, "spec", "run_spec(...)")
-    path = Path(spec)
+    path = Path(spec).expanduser()
     return _run(lambda: read_spec(path), out, path.stem, f"run_spec({str(path)!r})", path)
 
 
@@ -76,7 +76,7 @@ def _run(
     read: Callable[[], Spec], out: str | Path | None, name: str, call: str, path: Path | None = None
 ) -> Result:
     with _undisturbed():
-        folder = Path(out or Path("runs", name))
+        folder = Path(out or Path("runs", name)).expanduser()
         result = execute(read, folder, command=f"robaudit.{call}", spec_path=path, watcher=_Log())
     if all(audit.error for audit in result.run.audits):
         raise InputError(result.run.audits[0].error)

@@ -17,6 +17,7 @@ import typer
 from typer import Argument, Option
 
 from robaudit.errors import InputError
+from robaudit.paths import is_utf8, typed_path
 
 if TYPE_CHECKING:
     from robaudit.spec import Spec
@@ -30,11 +31,22 @@ app = typer.Typer(
     "4 an error in robaudit, 130 and 143 interrupted.",
 )
 
-SpecFile = Annotated[Path, Argument(metavar="SPEC", help="The spec, a YAML file.")]
-RunDir = Annotated[Path, Argument(metavar="DIR", help="A folder that `robaudit run` wrote.")]
+
+def _path(text: str) -> Path:
+    try:
+        return typed_path(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+SpecFile = Annotated[Path, Argument(parser=_path, metavar="SPEC", help="The spec, a YAML file.")]
+RunDir = Annotated[
+    Path, Argument(parser=_path, metavar="DIR", help="A folder that `robaudit run` wrote.")
+]
 Seed = Annotated[int | None, Option(metavar="N", help="In place of the spec's seed.")]
 Weights = Annotated[
-    Path | None, Option(help="A checkpoint, folder or quoted glob, in place of model.weights.")
+    Path | None,
+    Option(parser=_path, help="A checkpoint, folder or quoted glob, in place of model.weights."),
 ]
 Settings = Annotated[
     list[str] | None,
@@ -90,7 +102,7 @@ def _say(text: str, code: int) -> int:
 
 
 def _read(
-    path: Path,
+    spec: Path,
     seed: int | None = None,
     weights: Path | None = None,
     settings: list[str] | None = None,
@@ -105,7 +117,7 @@ def _read(
         "model.weights": weights and json.dumps(str(weights), ensure_ascii=False),
     }
     overrides = [f"{key}={value}" for key, value in short.items() if value is not None]
-    return read_spec(path, [*(settings or []), *overrides])
+    return read_spec(spec, [*(settings or []), *overrides])
 
 
 def _version(asked: bool) -> None:
@@ -128,7 +140,9 @@ def robaudit(
 @_command
 def run(
     spec: SpecFile,
-    out: Annotated[Path | None, Option(help="The run's folder. [default: runs/SPEC]")] = None,
+    out: Annotated[
+        Path | None, Option(parser=_path, help="The run's folder. [default: runs/SPEC]")
+    ] = None,
     seed: Seed = None,
     weights: Weights = None,
     settings: Settings = None,
@@ -171,9 +185,11 @@ def check(
 
 @_command
 def init(
-    folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to write.")] = Path(),
-    weights: Annotated[Path | None, Option(help="Your checkpoint.")] = None,
-    data: Annotated[Path | None, Option(help="Your data.")] = None,
+    folder: Annotated[
+        Path, Argument(parser=_path, metavar="[DIR]", help="Where to write.")
+    ] = Path(),
+    weights: Annotated[Path | None, Option(parser=_path, help="Your checkpoint.")] = None,
+    data: Annotated[Path | None, Option(parser=_path, help="Your data.")] = None,
     factory: Annotated[str | None, Option(help="file.py:name, which builds your model.")] = None,
 ) -> int:
     """Write a working example, or a draft for your own files."""
@@ -195,7 +211,7 @@ def init(
 def verify(
     folder: RunDir,
     spec: Annotated[
-        Path | None, Option(help="Find moved model and data files by this spec.")
+        Path | None, Option(parser=_path, help="Find moved model and data files by this spec.")
     ] = None,
 ) -> int:
     """Replay every stored counterexample against the model."""
@@ -217,7 +233,9 @@ def verify(
 @_command
 def report(
     folder: RunDir,
-    spec: Annotated[Path | None, Option(help="Apply this spec's gate instead.")] = None,
+    spec: Annotated[
+        Path | None, Option(parser=_path, help="Apply this spec's gate instead.")
+    ] = None,
 ) -> int:
     """Rebuild the reports from the stored records."""
     from robaudit.display import show
@@ -231,8 +249,8 @@ def report(
 
 @_command
 def compare(
-    old: Annotated[Path, Argument(help="The earlier run's folder.")],
-    new: Annotated[Path, Argument(help="The later run's folder.")],
+    old: Annotated[Path, Argument(parser=_path, help="The earlier run's folder.")],
+    new: Annotated[Path, Argument(parser=_path, help="The later run's folder.")],
 ) -> int:
     """Show two runs side by side, paired by sample."""
     from robaudit.display import show
@@ -257,4 +275,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names must print in any locale
+    if odd := [word for word in sys.argv[1:] if not is_utf8(word)]:
+        sys.exit(_say(f"Error: {odd[0]!a} is not UTF-8; choose another name", 2))
     app(prog_name="robaudit")

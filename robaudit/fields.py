@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import (
-    AfterValidator,
     AllowInfNan,
     BaseModel,
     BeforeValidator,
@@ -19,6 +18,8 @@ from pydantic import (
 )
 from pydantic_core import core_schema
 from pydantic_core.core_schema import ValidationInfo
+
+from robaudit.paths import typed_path
 
 
 class Section(BaseModel):
@@ -64,8 +65,8 @@ def spec_folder(info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", "")).absolute()
 
 
-def _beside_spec(path: Path, info: ValidationInfo) -> Path:
-    return spec_folder(info) / path.expanduser()
+def _beside_spec(path: Any, info: ValidationInfo) -> Any:
+    return spec_folder(info) / typed_path(path) if isinstance(path, str | Path) else path
 
 
 Number = Annotated[
@@ -76,7 +77,7 @@ Numbers = Annotated[
     Field(min_length=1),
     BeforeValidator(_listed, json_schema_input_type=Number | list[Number]),
 ]
-SpecPath = Annotated[Path, AfterValidator(_beside_spec)]
+SpecPath = Annotated[Path, BeforeValidator(_beside_spec)]
 Arguments = Annotated[dict[str, Any], Field(default_factory=dict)]
 Range = tuple[float, float]
 

@@ -13,6 +13,7 @@ from pydantic_core import core_schema
 
 from robaudit.errors import InputError
 from robaudit.fields import spec_folder, suggest
+from robaudit.paths import typed_path
 from robaudit.user_code import Imported, blame, import_source, without_bytecode
 
 
@@ -62,7 +63,7 @@ class Reference:
         source, _, name = (part.strip() for part in str(value).rpartition(":"))
         folder = spec_folder(info)
         if _is_dotted(name) and source.endswith(".py"):
-            return cls(folder / Path(source).expanduser(), name, folder)
+            return cls(folder / typed_path(source), name, folder)
         if _is_dotted(name) and _is_dotted(source):
             return cls(source, name, folder)
         raise ValueError(f"{value!r} names no code; write file.py:name or package.module:name")

@@ -6,6 +6,7 @@ from typing import Any
 
 from robaudit.document import Document, Keys
 from robaudit.errors import InputError
+from robaudit.paths import typed_path
 from robaudit.spec import Spec
 from robaudit.yaml_file import read_document, read_value
 
@@ -70,9 +71,9 @@ def _from_here(value: Any, keys: Keys) -> Any:
     """Makes paths absolute, so that they are not taken to lie beside the spec."""
     if isinstance(value, dict):
         return {key: _from_here(item, (*keys, key)) for key, item in value.items()}
-    if not isinstance(value, str | int) or "args" in keys:
+    if not isinstance(value, str | int) or "args" in keys or not str(value).strip():
         return value
-    path = Path(str(value)).expanduser()
+    path = typed_path(str(value))
     is_code = keys[-1] in ("factory", "python") and ".py:" in str(value)
     is_folder = keys in (("model", "timm"), ("model", "transformers")) and path.is_dir()
     return str(path.absolute()) if keys in _PATHS or is_code or is_folder else value

@@ -34,6 +34,7 @@ from robaudit.threat.threat import Threat
 T = TypeVar("T")
 
 _WITNESS_POOL = 32
+REPLAYED = 8  # samples whose outputs must be as they were, for a stored answer to be reused
 
 
 class Auditor:
@@ -74,7 +75,16 @@ class Auditor:
             steps = 3 + sum(round.effort for round in schedule(self.rounds, plan, plan.wary))
             plan.shard_size = sizes.shard(plan, steps * min(3, len(self.threat.epsilons)))
             self._size_batches(rig)
-        return Examination(plan, [finding(code) for code in codes], meter.costs["checks"])
+            seeded = self.seeded_outputs() if plan.draws > 1 else []
+            if seeded and seeded != self.seeded_outputs():
+                seeded = []
+        return Examination(plan, [finding(code) for code in codes], meter.costs["checks"], seeded)
+
+    def seeded_outputs(self) -> list[list[float | None]]:
+        """One draw for each of the first samples, whatever the batch size."""
+        with self._steady("seeded"):
+            inputs = self.samples.read(range(min(REPLAYED, len(self.samples))))
+            return [self.classifier(x[None].to(self.device))[0].tolist() for x in inputs]
 
     def audit(
         self, rows: range, plan: Plan, progress: Callable[[float], None] = lambda _: None

@@ -39,6 +39,17 @@ class ClassMap:
 
         fitting = (way for way in self._ways(found, usual) if None not in map(way[1], found))
         if not (way := next(fitting, None)):
+            strays = [name for name in found if _number(name) is None]
+            if not given and 0 < len(strays) < len(found) / 2:
+                row = next(
+                    at
+                    for at, label in enumerate(stored.labels(np.arange(stored.count)))
+                    if self._name(label) in strays
+                )
+                raise InputError(
+                    f"{stored.where(row)}: most labels are numbers, but not {listing(strays)}; "
+                    f"correct those, or {_REMEDY}"
+                )
             find = _finder(self._given)
             unknown = listing(name for name in found if find(name) is None)
             cause = "are not in data.classes" if given else f"do not fit {outputs} outputs"

@@ -9,6 +9,8 @@ from robaudit.data.source import PathSource
 from robaudit.data.stored import Stored, pick
 from robaudit.errors import InputError
 from robaudit.fields import listing
+from robaudit.paths import is_utf8
+from robaudit.results import store
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
@@ -63,11 +65,13 @@ def _files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
         entries = list(os.scandir(folder))
     except OSError as error:
         raise InputError(f"{folder}: cannot list this folder ({error.strerror})") from None
+    if {store.INFO, store.EXAMINATION} <= {entry.name for entry in entries}:
+        return []  # an audit's own counterexamples
     names = []
     for entry in entries:
         if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
             continue
-        if entry.name.encode(errors="replace").decode() != entry.name:
+        if not is_utf8(entry.name):
             raise InputError(f"{entry.path!r}: this name is not UTF-8; rename it")
         if entry.is_dir():
             names += [f"{entry.name}/{name}" for name in _files(Path(entry), (*above, real))]

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from robaudit.errors import InputError
+from robaudit.paths import is_utf8
 from robaudit.user_code import is_out_of_memory
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin", ".tar")
@@ -86,6 +87,8 @@ def list_checkpoints(weights: Path) -> list[Path]:
             f"model.weights: no checkpoint ({', '.join(SUFFIXES)}) in {weights}; "
             'name a file, or reach into subfolders with a glob such as "runs/*/best.pt"'
         )
+    if odd := [file for file in found if not is_utf8(file)]:
+        raise InputError(f"model.weights: {str(odd[0])!a} is not UTF-8; rename it")
     return sorted(found, key=_natural)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import InstanceOf, field_serializer
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from robaudit.errors import InputError
 from robaudit.fields import Arguments
+from robaudit.models.digests import settings_digest
 from robaudit.models.source import LoadedModel, Source
 from robaudit.reference import Reference
 from robaudit.user_code import blame
@@ -49,6 +51,13 @@ class InMemory(Source):
     """A caller's module, which is copied and never touched."""
 
     net: InstanceOf[nn.Module]
+    _settings: str  # taken once, so that a worker's copy of the module has the same
+
+    def model_post_init(self, context: Any) -> None:
+        self._settings = settings_digest(self.net)
+
+    def code_digest(self) -> str:
+        return self._settings
 
     @field_serializer("net")
     def _class_name(self, net: nn.Module) -> str:

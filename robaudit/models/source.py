@@ -17,6 +17,7 @@ from robaudit.errors import InputError
 from robaudit.fields import Section, SpecPath, spec_folder
 from robaudit.models.checkpoints import list_checkpoints, read_checkpoint
 from robaudit.models.weights import load_weights
+from robaudit.paths import typed_path
 from robaudit.steps import Geometry, Normalize, Scale, Step
 from robaudit.steps.outputs import Output
 
@@ -89,7 +90,7 @@ def normalization(mean: Any, std: Any) -> tuple[Step, ...]:
 
 
 def _folder_or_name(name: str, info: ValidationInfo) -> str:
-    folder = spec_folder(info) / Path(name).expanduser()
+    folder = spec_folder(info) / typed_path(name)
     if (folder / "config.json").is_file():
         return str(folder)
     if name.startswith((".", "/", "~")):

@@ -4,7 +4,13 @@ from robaudit.results.gate import Gate
 from robaudit.results.store import StoredRun, write_atomically, write_json
 from robaudit.results.summary import Summary, summarize
 
-FILES = ("summary.json", "summary.md", "junit.xml", "report.html")
+# Each with what shows, near its start, that robaudit wrote it.
+FILES = {
+    "summary.json": b'"verdict": "',
+    "summary.md": b"## robaudit: ",
+    "junit.xml": b'<testsuites name="robaudit"',
+    "report.html": b"<title>robaudit: ",
+}
 
 
 def write(run: StoredRun, gate: Gate | None) -> Summary:

@@ -40,7 +40,7 @@ def cards(
     for row in rows:
         path = folder / (row.counterexample or "")
         try:
-            found = _read(path, clean[row.id].shape, info.value_range)
+            found = _read(path, clean[row.id].shape, _bounds(info, clean[row.id]))
         except (OSError, ValueError, EOFError):
             continue
         card = _card(row, info, clean[row.id], found)
@@ -55,6 +55,11 @@ def clean_inputs(path: Path) -> dict[str, Array]:
         return {}
     with np.load(path) as arrays:
         return {str(name): arrays[f"clean_{index}"] for index, name in enumerate(arrays["ids"])}
+
+
+def _bounds(info: AuditInfo, clean: Array) -> tuple[float, float]:
+    low, high = info.value_range
+    return (float(clean.min()), float(clean.max())) if low is None or high is None else (low, high)
 
 
 def _read(path: Path, shape: tuple[int, ...], value_range: tuple[float, float]) -> Array:
@@ -84,9 +89,7 @@ def _card(row: Row, info: AuditInfo, clean: Array, found: Array) -> Card:
             ]
         ]
         return Card(row, [], 1, features, changed)
-    low, high = info.value_range
-    if not np.isfinite([low, high]).all():
-        low, high = float(clean.min()), float(clean.max())
+    low, high = _bounds(info, clean)
     span = (high - low) or 1.0
     largest = float(np.abs(delta).max()) or span
     pictures = [

@@ -15,6 +15,11 @@ from robaudit.results.tally import Counts, Tally
 
 # Beyond the stored data's digest, these keys decide the clean inputs and what is feasible.
 _DATA_KEYS = ("mode", "prepare", "normalized", "range", "frozen", "whole")
+# Digests of what can change behind the same keys.
+_BEHIND = {
+    "predicate": "the code of threat.success has changed (its file, or one that it imports)",
+    "domain": "data.range, data.frozen or data.whole now falls on other columns",
+}
 
 
 class Change(Struct):
@@ -65,9 +70,8 @@ def _differences(old: AuditInfo, new: dict[str, Any], digests: dict[str, str]) -
         for key in was | now
         if was.get(key) != now.get(key)
     ]
-    if old.digests.get("predicate") != digests.get("predicate") and not differences:
-        return ["the code of threat.success has changed (its file, or one that it imports)"]
-    return differences
+    changed = (key for key in _BEHIND if old.digests.get(key, digests.get(key)) != digests.get(key))
+    return differences or [_BEHIND[key] for key in changed]
 
 
 def _whole(audit: StoredAudit) -> Tally:
@@ -91,12 +95,16 @@ class Baseline:
                 f"{self.path} is this run's own folder, and a run compared with itself never "
                 "drops; name a copy of the earlier run, or choose another --out"
             )
-        return [audit for audit in open_run(self.path).audits if not audit.error]
+        return open_run(self.path).audits
 
-    def counterpart(self, name: str | None, epsilon: float) -> StoredAudit | None:
-        """At that epsilon: the audit of the same name, or else the most robust one."""
+    def counterpart(self, name: str, epsilon: float) -> StoredAudit | None:
+        """At that epsilon: the audit of the same name, or else the most robust one.
+
+        One that failed might have been that, so it is the answer where no name matches.
+        """
         audits = [audit for audit in self.audits if math.isclose(audit.epsilon, epsilon)]
         audits = [audit for audit in audits if audit.name == name] or audits
+        audits = [audit for audit in audits if audit.error][:1] or audits
         if len(audits) < 2:
             return audits[0] if audits else None
         if epsilon not in self._best:
@@ -104,16 +112,18 @@ class Baseline:
         return self._best[epsilon]
 
     def match(
-        self, name: str | None, epsilon: float, digests: dict[str, str], spec: dict[str, Any]
+        self, name: str, epsilon: float, digests: dict[str, str], spec: dict[str, Any]
     ) -> tuple[str, Tally]:
         """For the gate, the counterpart must have asked the same of the same samples."""
         try:
             audit = self.counterpart(name, epsilon)
-            tally = audit and _whole(audit)
+            tally = _whole(audit) if audit and not audit.error else None
         except InputError as error:
             raise InputError(f"gate.baseline: {error}") from None
         problems = [f"it has no finished audit at threat.epsilon {epsilon:g}"]
-        if audit and audit.info and tally:
+        if audit and audit.error:
+            problems = [f"it has no finished audit of {audit.name} ({audit.error})"]
+        elif audit and audit.info and tally:
             problems = _differences(audit.info, spec, digests)
             if audit.info.digests["data"] != digests["data"]:
                 problems.append("its data is different (other samples, labels or inputs)")
@@ -150,7 +160,7 @@ class Comparison(Struct):
     old: str
     new: str
     pairs: list[Pair]
-    unpaired: list[str]  # the names of the new run's audits that have nothing to compare with
+    unpaired: list[str]  # the new run's audits that have nothing to compare with
 
 
 def compare(old: StoredRun, new: StoredRun) -> Comparison:
@@ -160,8 +170,8 @@ def compare(old: StoredRun, new: StoredRun) -> Comparison:
     one_each = len(epsilons) == len({audit.epsilon for audit in new.audits}) == 1
     for audit in new.audits:
         before = earlier.counterpart(audit.name, min(epsilons) if one_each else audit.epsilon)
-        if before is None or audit.error:
-            comparison.unpaired.append(audit.name)
+        if before is None or before.error or audit.error:
+            comparison.unpaired.append(f"{audit.name} at {audit.epsilon:g}")
             continue
         was, now = _whole(before), _whole(audit)
         assert before.info and audit.info

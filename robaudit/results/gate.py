@@ -174,8 +174,9 @@ def _max_drop(limit: float, change: Change) -> Ruling:
 def preflight(
     gate: Gate | None,
     *,
-    ids: Sequence[str],
-    labels: Iterable[int],
+    names: Iterable[str],
+    labels: Sequence[int],
+    target: int | None,
     digests: dict[str, str],
     spec_json: dict[str, Any],
     out: Path,
@@ -183,17 +184,18 @@ def preflight(
     """Refuses, before any attack, a gate that could never pass. Returns notes to show."""
     if gate is None:
         return []
-    sizes = Counter(map(str, labels))
-    del sizes[str(spec_json["threat"].get("target"))]  # that class is in no robustness figure
-    available = (len(ids), sizes.total(), min(sizes.values(), default=0))
+    # The target's own class is in no robustness figure.
+    sizes = Counter(label for label in labels if label != target)
+    available = (len(labels), sizes.total(), min(sizes.values(), default=0))
     for rule, size in zip(MINIMUMS, available, strict=True):
         if gate.confidence and rule in gate.minimums:
             _require_enough(rule, gate.minimums[rule], gate.confidence, size)
     if gate.baseline is None:
         return []
     baseline, epsilons = Baseline(gate.baseline, out), spec_json["threat"]["epsilon"]
-    for epsilon in epsilons if isinstance(epsilons, list | tuple) else [epsilons]:
-        baseline.match(None, epsilon, digests, spec_json)
+    for name in names:
+        for epsilon in epsilons if isinstance(epsilons, list | tuple) else [epsilons]:
+            baseline.match(name, epsilon, digests, spec_json)
     return [f"Baseline: {gate.baseline}, with the same data, threat and attacks."]
 
 

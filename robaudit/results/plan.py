@@ -36,6 +36,7 @@ class Examination(Struct):
     plan: Plan
     findings: list[Finding]
     cost: Cost
+    seeded: list[list[float | None]] = []  # a randomized model's first outputs, if a seed sets them
 
     @property
     def trusted(self) -> bool:

@@ -120,11 +120,11 @@ class AuditInfo(Struct, kw_only=True):
     objective: str
     samples: int  # how many records it has when it is complete
     input_shape: list[int] | None  # None for inputs of mixed sizes
-    value_range: tuple[float, float]
+    value_range: tuple[float | None, float | None]
     class_names: list[str]
     feature_names: list[str] | None
     spec: dict[str, Any]  # resolved, as JSON
-    digests: dict[str, str]  # "weights", "data" and "question"
+    digests: dict[str, str]  # "weights", "data", "question" and others
     versions: dict[str, str]
     device: str
     plan: dict[str, Any]  # how the search was set up for this model

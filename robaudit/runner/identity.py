@@ -8,13 +8,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import BaseModel
-from torch import Tensor, nn
 
+from robaudit.data.samples import Samples
 from robaudit.errors import InputError
 from robaudit.reference import Reference
 from robaudit.spec import Question
+from robaudit.threat.domain import Domain
 
 VERSION = version("robaudit")
 _LIBRARIES = ("torch", "numpy", "PIL", "torchvision", "timm", "transformers")
@@ -36,22 +36,15 @@ def file_digest(path: Path) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror}; check the path") from None
 
 
-def net_digest(net: nn.Module) -> str:
-    """For a model that has no checkpoint file, and perhaps no source file."""
-    digest = hashlib.sha256()
-    for kind in map(type, net.modules()):
-        code = getattr(getattr(kind, "forward", None), "__code__", None)
-        digest.update(repr([kind.__name__, code and (code.co_code, code.co_names)]).encode())
-    for name, tensor in net.state_dict().items():
-        if isinstance(tensor, Tensor):
-            plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-            digest.update(f"{name} {plain.dtype} {tuple(plain.shape)}".encode())
-            digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def domain_digest(domain: Domain) -> str:
+    """Features are constrained by name, so a changed header alone can change this."""
+    parts = [None if part is None else part.tolist() for part in vars(domain).values()]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def question_digest(question: Question, weights: str, data: str) -> str:
+def question_digest(question: Question, weights: str, samples: Samples) -> str:
     asked = {key: _portable(getattr(question, key)) for key in Question.model_fields}
+    data = [samples.digest, samples.class_names, samples.feature_names]
     parts = [VERSION, weights, data, question.model.code_digest(), asked]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 

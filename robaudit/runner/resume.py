@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from robaudit.audit.auditor import REPLAYED
 from robaudit.errors import InputError
 from robaudit.results import store
 from robaudit.results.plan import Examination
@@ -13,7 +14,6 @@ from robaudit.results.records import Answer, Record
 from robaudit.runner.audit_folder import AuditFolder
 from robaudit.runner.subject import Subject
 
-REPLAYED = 8
 TOLERANCE = 1e-3  # of the largest output: other hardware and batch sizes round differently
 
 
@@ -37,15 +37,15 @@ class Replay:
 
     def _agrees(self, path: Path, examination: Examination) -> bool:
         if examination.plan.draws > 1:
-            return True
-        stored = [record.clean for record in islice(store.read_records(path, Record), REPLAYED)]
+            return all(map(_alike, examination.seeded, self.subject.auditor.seeded_outputs()))
+        stored = [r.clean.outputs for r in islice(store.read_records(path, Record), REPLAYED)]
         if len(self._answers) < len(stored):
             self._answers = self.subject.auditor.answers(range(len(stored)), examination.plan)
-        return all(map(_alike, stored, self._answers))
+        return all(map(_alike, stored, (answer.outputs for answer in self._answers)))
 
 
-def _alike(old: Answer, new: Answer) -> bool:
-    was, now = (np.array(answer.outputs, dtype=float) for answer in (old, new))
+def _alike(old: list[float | None], new: list[float | None]) -> bool:
+    was, now = (np.array(outputs, dtype=float) for outputs in (old, new))
     now[~np.isfinite(now)] = np.nan  # as it would be stored
     slack = TOLERANCE * np.nanmax(np.abs(was), initial=0)
     return was.shape == now.shape and np.allclose(was, now, rtol=0, atol=slack, equal_nan=True)

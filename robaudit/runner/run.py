@@ -110,6 +110,7 @@ def rebuild_reports(path: Path, spec_path: Path | None) -> Result:
     from robaudit.yaml_file import read_section
 
     store.read_manifest(path)  # no lock file is left in a folder that holds no run
+    refuse_foreign(path)
     with locked(path):
         run = store.open_run(path)
         gate = read_section(spec_path, "gate", Gate) if spec_path else _stored_gate(run)

@@ -43,15 +43,16 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def refuse_foreign(path: Path) -> None:
-    """Reports may be replaced only where a manifest shows that they are robaudit's."""
+    """A report may be replaced only where a manifest, and its own text, show it is robaudit's."""
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file; give --out a folder")
-    if (path / store.MANIFEST).exists():
-        store.read_manifest(path)
-        return
-    for name in reports.FILES:
-        if (path / name).exists():
-            raise InputError(f"robaudit did not write {path / name}; choose another --out")
+    known = (path / store.MANIFEST).exists() and store.read_manifest(path)
+    for name, mark in reports.FILES.items():
+        with suppress(FileNotFoundError), (path / name).open("rb") as file:
+            if (start := file.read(1024)) and not (known and mark in start):
+                raise InputError(
+                    f"robaudit did not write {path / name}; move it, or choose another --out"
+                )
 
 
 def remove_reports(path: Path) -> None:

@@ -18,6 +18,7 @@ from robaudit.data import ModelFacts
 from robaudit.data.samples import Samples
 from robaudit.errors import InputError
 from robaudit.models import Source
+from robaudit.models.digests import net_digest
 from robaudit.models.source import CPU
 from robaudit.results import gate
 from robaudit.results.records import Cost
@@ -80,7 +81,7 @@ class Loader:
         if checkpoint and not weights_digest:
             weights_digest = identity.file_digest(checkpoint)
         model = spec.model.load(checkpoint, self.device)
-        weights_digest = weights_digest or identity.net_digest(model.net)
+        weights_digest = weights_digest or net_digest(model.net)
         written = spec.preprocessing
         prepare, steps = model.published() if isinstance(written, str) else ((), written)
         classifier = Classifier(
@@ -112,8 +113,9 @@ class Loader:
             batch_size=runtime.batch_size,
             precision=runtime.precision,
         )
-        question = identity.question_digest(spec, weights_digest, samples.digest)
+        question = identity.question_digest(spec, weights_digest, samples)
         digests = {"weights": weights_digest, "data": samples.digest, "question": question}
+        digests["domain"] = identity.domain_digest(samples.domain)
         if predicate := spec.threat.code_digest():
             digests["predicate"] = predicate
         return Subject(classifier, samples, auditor, digests, started)
@@ -132,8 +134,9 @@ class Loader:
             notes = [*self._notes, *samples.notes, *self.spec.threat.check(samples)]
             return notes + gate.preflight(
                 self.spec.gate,
-                ids=samples.ids,
-                labels=samples.labels,
+                names=named_checkpoints(self.spec),
+                labels=samples.labels.tolist(),
+                target=self.spec.threat.fixed_target(samples.class_names),
                 digests=subject.digests,
                 spec_json=self.spec.model_dump(mode="json"),
                 out=out,

@@ -94,8 +94,12 @@ class Threat(Section):
             case "from_data":
                 assert samples.targets is not None
                 return torch.from_numpy(samples.targets[list(rows)])
-        index = class_index(self.target, samples.class_names, "threat.target")
-        return torch.full((len(rows),), index)
+        return torch.tensor([self.fixed_target(samples.class_names)] * len(rows))
+
+    def fixed_target(self, class_names: list[str]) -> int | None:
+        if self.target is None or any_case(self.target) in TARGET_RULES:
+            return None
+        return class_index(self.target, class_names, "threat.target")
 
     def check(self, samples: Samples) -> list[str]:
         """Refuses a threat that does not fit the data, and returns what is worth saying."""
@@ -105,8 +109,7 @@ class Threat(Section):
                 "threat.target is from_data, but the data has no targets; "
                 "add a `target` array or column, or name a class"
             )
-        if self.target is not None and any_case(self.target) not in TARGET_RULES:
-            class_index(self.target, samples.class_names, "threat.target")
+        self.fixed_target(samples.class_names)
         low, high = float(samples.domain.low.min()), float(samples.domain.high.max())
         self._check_encoding(samples, high - low)
         notes = (self._check_epsilon(epsilon, high - low) for epsilon in self.epsilons if epsilon)

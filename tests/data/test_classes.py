@@ -21,6 +21,11 @@ def test_numeric_folder_names_are_indices(tmp_path):
     assert open_data(tmp_path, classes=["1", "2", "10"]).labels.tolist() == [0, 2, 1]
 
 
+def test_a_stray_word_among_numbers_is_placed(mapped):
+    with pytest.raises(InputError, match="sample 2: most labels are numbers, but not n/a"):
+        mapped(["0", "1", "n/a", "2"], outputs=3)
+
+
 def test_a_few_folders_against_an_imagenet_head(tmp_path):
     wordnet = write_folders(tmp_path / "ids", ["n01440764", "n02102040", "n03888257"], each=1)
     samples = open_data(wordnet, outputs=1000)

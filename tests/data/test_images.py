@@ -33,6 +33,14 @@ def test_an_untidy_folder(tmp_path):
     assert read_all(open_data(tmp_path, outputs=2, prepare=prepare)).shape == (6, 3, 6, 6)
 
 
+def test_an_audit_inside_the_folder_is_no_class(tmp_path):
+    write_folders(tmp_path, ["cat", "dog"], each=1)
+    write_folders(tmp_path / "runs/spec/net", ["counterexamples"], each=1)
+    for name in ("audit.json", "examination.json"):
+        (tmp_path / "runs/spec/net" / name).write_text("{}")
+    assert open_data(tmp_path, outputs=2).ids == ["cat/0.png", "dog/0.png"]
+
+
 def test_large_files_keep_their_order(tmp_path):
     x = pixels(40, 90, 90, 3)
     (tmp_path / "0").mkdir()

@@ -155,9 +155,18 @@ def test_audits_are_paired_by_epsilon_then_name_or_else_with_the_best(tmp_path):
     assert paired == [("a", 1, "pass"), ("b", 2, "fail"), ("a", 3, "fail")]
 
 
-def before_attacks(gate, out, labels=(0, 1), asked=None):
-    ids, asked = list(map(str, range(len(labels)))), asked or spec()
-    return preflight(gate, ids=ids, labels=labels, digests={"data": "d"}, spec_json=asked, out=out)
+def test_a_failed_audit_in_the_baseline_is_not_replaced_by_a_weaker_one(tmp_path):
+    old = audit("bb", "early"), audit("", "release", error="cut off")
+    baseline = make_run(tmp_path / "old", *old).path
+    new = [audit("ub", name) for name in ("early", "release", "other")]
+    audits = judged(tmp_path, *new, baseline=baseline).audits
+    assert [one.verdict for one in audits] == ["pass", "error", "error"]
+    assert "release (cut off)" in audits[2].message
+
+
+def before_attacks(gate, out, labels=(0, 1), asked=None, target=None):
+    known = {"digests": {"data": "d"}, "spec_json": asked or spec()}
+    return preflight(gate, names=["net"], labels=labels, target=target, out=out, **known)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +223,7 @@ def test_a_sample_too_small_ever_to_pass(tmp_path):
     with pytest.raises(InputError, match=r"With 58 samples.*94\.97%.*at least 59 samples"):
         before_attacks(gate, tmp_path, [0] * 58)
     with pytest.raises(InputError, match="With 58 samples"):
-        before_attacks(gate, tmp_path, [0] * 58 + [1] * 9, spec(target=1))
+        before_attacks(gate, tmp_path, [0] * 58 + [1] * 9, target=1)
     with pytest.raises(InputError, match="With 3 samples in the smallest class"):
         gate = Gate(min_class_robust_accuracy=0.5, confidence=0.95)
         before_attacks(gate, tmp_path, [0] * 99 + [1] * 3)

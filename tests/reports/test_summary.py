@@ -94,7 +94,7 @@ def test_compare(tmp_path):
     (pair,) = comparison.pairs
     assert (pair.old.robust.count, pair.new.robust.count) == (5, 1)
     assert (pair.change.newly_broken, pair.p_value) == (list("0123"), pytest.approx(1 / 8))
-    assert (pair.differences, comparison.unpaired) == ([], ["v3"])
+    assert (pair.differences, comparison.unpaired) == ([], ["v3 at 0.25"])
 
 
 def test_compare_says_how_the_questions_differ(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -102,6 +103,21 @@ def test_a_model_that_trains_on_is_audited_afresh(tmp_path):
     second = robaudit.audit_model(net, labelled(), out=tmp_path, **ASKED).summary
     assert second.audits[0].digests["weights"] != first.audits[0].digests["weights"]
     assert len(list(tmp_path.glob("earlier/Net-*"))) == 1
+
+
+def test_a_setting_that_spares_the_clean_outputs_is_part_of_the_question(tmp_path):
+    def question(net):
+        summary = robaudit.audit_model(net, labelled(), out=tmp_path, **ASKED).summary
+        return summary.audits[0].digests["question"]
+
+    def clipping(limit):
+        return lambda x: x.clamp(max=limit)
+
+    net, seen = Net(), set()
+    for setting in [1.0, 2.0, torch.ones(2), torch.zeros(2), clipping(2), clipping(3)]:
+        net.defence = SimpleNamespace(setting=setting)
+        seen.add(question(net))
+    assert len(seen) == 6 and question(net.eval()) in seen
 
 
 def test_a_missed_gate_is_a_verdict_and_a_mistake_is_an_error(tmp_path):

@@ -56,6 +56,13 @@ def test_a_bad_spec_replaces_the_reports_but_not_the_answers(project):
         (["run", "spec.yaml", "--set", "runtime.device=abacus"], "runtime.device"),
         (["run", "spec.yaml", "--set", "data.path=absent.npz"], "absent.npz"),
         (["run", "spec.yaml", "--weights", "absent.pt"], "absent.pt"),
+        (["run", "spec.yaml", "--weights", ""], "is empty"),
+        (["run", "spec.yaml", "--out", ""], "is empty"),
+        (["run", "spec.yaml", "--set", "model.weights=''"], "is empty"),
+        (["run", "spec.yaml", "--weights", "~best.pt"], "~best.pt does not exist"),
+        (["run", "spec.yaml", "--set", "threat.norm=~x"], "threat.norm"),
+        (["run", "spec.yaml", "--out", "bad\udcff"], "not UTF-8"),
+        (["run", "spec.yaml", "--set", "data.path=bad\udcff"], "data.path"),
         (["run", "spec.yaml", "--colour"], "--colour"),
         (["check", "spec.yaml", "--weights", "data.npz"], "data.npz"),
         (["verify", "."], "run.json"),
@@ -66,6 +73,13 @@ def test_a_bad_spec_replaces_the_reports_but_not_the_answers(project):
 def test_bad_usage_exits_2_with_its_cause(project, words, named):
     done = project.command(*words)
     assert done.code == 2 and named in done.out + done.err and "Traceback" not in done.err
+
+
+@pytest.mark.parametrize("bounds", ["[0, inf]", "[-inf, inf]"])
+def test_a_range_may_be_unbounded(project, bounds):
+    project.run(f"data.range={bounds}", "attacks=standard")
+    assert project.summary()["audits"][0]["outcomes"]["broken"]
+    assert project.command("verify", project.out).code == 0
 
 
 def test_an_exit_in_the_users_code_is_no_pass(project):
@@ -195,6 +209,21 @@ def test_a_baseline_is_refused_once_its_predicate_is_edited(project):
     assert "(examined)" not in done.err
     project.run(asked)
     assert "threat.success has changed" in project.command("compare", "old", project.out).out
+
+
+def test_a_corrected_header_is_another_question(project):
+    def write(header):
+        x, y = labelled()
+        table = np.column_stack([x, y])
+        np.savetxt(project.path / "data.csv", table, "%g", ",", header=header, comments="")
+
+    asked = "data={path: data.csv, frozen: [a]}"
+    write("a,b,c,d,e,f,g,h,label")
+    project.run(asked)
+    shutil.copytree(project.out, project.path / "old")
+    write("b,a,c,d,e,f,g,h,label")
+    assert "(examined)" in project.run(asked).err
+    assert "other columns" in project.run(asked, "gate.baseline=old", expect=2).err
 
 
 def test_the_time_left_is_estimated_from_the_end_of_the_checks(project):

@@ -173,6 +173,24 @@ def test_a_folder_with_a_foreign_report_is_refused(project, name):
     assert (project.path / name).read_text() == "{}"
 
 
+def test_a_report_that_another_tool_replaced_is_left_alone(project):
+    project.run()
+    (project.out / "junit.xml").write_text('<testsuites name="pytest"/>')
+    for done in project.run(expect=2), project.command("report", project.out):
+        assert done.code == 2 and "did not write" in done.err
+    assert (project.out / "junit.xml").read_text() == '<testsuites name="pytest"/>'
+
+
+def test_a_randomized_model_is_replayed_from_its_seed(project):
+    (project.path / "layers.py").write_text(
+        "import torch\nactivation = lambda x: x.tanh() + torch.randn_like(x) / 100\n"
+    )
+    project.run()
+    assert "(examined)" not in project.run("runtime.batch_size=3").err
+    (project.path / "scale.txt").write_text("2")
+    assert "(examined)" in project.run().err
+
+
 def test_a_later_format_is_refused(project):
     project.out.mkdir(parents=True)
     (project.out / "run.json").write_text(json.dumps({"format": 2}))
