@@ -55,7 +55,6 @@ class Round:
     enough: float = inf  # skip a way on which this many rounds in a row have ended alike
     late: float = inf  # as `within`, but over the margin removed since the first two rounds
     forecast: float = inf  # as `within`, for the margin that the first step is predicted to leave
-    hope: float = inf  # a job ends if its gap is this many times the most that its gradient offers
     uneven: float = 0.0  # the spread, in logarithms, of a random factor on each layer's softness
 
     @property

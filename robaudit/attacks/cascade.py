@@ -5,15 +5,11 @@ A `Descent` is given its steps, its origin, its first step size and its first an
 """
 
 from dataclasses import replace
-from functools import partial
 from math import inf
 
 from robaudit.attacks.base import Round, Stage
 from robaudit.attacks.descent import Descent, Vertex
 from robaudit.attacks.square import RandomWindows
-
-_HOPE = 4
-_refine = partial(Round, "refine", ways=1, hope=_HOPE)
 
 STANDARD = (
     # Every sample, against all of its classes at once.
@@ -22,15 +18,25 @@ STANDARD = (
     Round("pgd", Descent(5, "closest", 2, (0.7, 0.08), (0.1, 0.02)), within=0.5),
     # One class at a time, since the nearest is not always the easiest.
     Round("classes", Descent(1, "clean", soft=(0.4, 0.4)), 0.6, ways=9, survey=True, forecast=0.35),
-    Round("classes", Descent(4, "random", 2, (0.5, 0.08)), within=0.35, ways=5, hope=_HOPE),
+    Round("classes", Descent(4, "random", 2, (0.5, 0.08)), within=0.35, ways=5),
     # Near misses, by turns from their best point and afresh.
-    _refine(Descent(10, "closest", 1, (0.15, 0.02)), 0.2, late=3, ways=2, enough=3),
-    _refine(Descent(15, "random", 1.5, (0.4, 0.02)), 0.15, late=0.6, ways=3, enough=3),
-    _refine(Descent(15, "closest", 2, (0.2, 0.01)), 0.1, late=0.5, enough=3),
-    _refine(Descent(25, "random", 1.5, (0.25, 0.01)), 0.06, late=0.4, ways=2, restarts=3, enough=3),
-    _refine(Descent(15, "closest", 1, (0.05, 0.01)), 0.04, late=0.25, enough=3),
-    _refine(Descent(20, "closest", 1, (0.05, 0.005), scaled=True), 0.02, late=0.1),
-    _refine(Descent(25, "closest", 0.3, scaled=True, momentum=0.5), 0.008, late=0.04),
+    Round("refine", Descent(10, "closest", 1, (0.15, 0.02)), 0.2, late=3, ways=2, enough=3),
+    Round("refine", Descent(15, "random", 1.5, (0.4, 0.02)), 0.15, late=0.6, ways=3, enough=3),
+    Round("refine", Descent(15, "closest", 2, (0.2, 0.01)), 0.1, late=0.5, ways=1, enough=3),
+    Round(
+        "refine",
+        Descent(25, "random", 1.5, (0.25, 0.01)),
+        0.06,
+        late=0.4,
+        ways=2,
+        restarts=2,
+        enough=3,
+    ),
+    Round("refine", Descent(15, "closest", 1, (0.05, 0.01)), 0.04, late=0.25, ways=1, enough=3),
+    Round("refine", Descent(20, "closest", 1, (0.05, 0.005), scaled=True), 0.02, late=0.1, ways=1),
+    Round(
+        "refine", Descent(25, "closest", 0.3, scaled=True, momentum=0.5), 0.008, late=0.04, ways=1
+    ),
 )
 
 # In place of the first three, from a counterexample at the next larger epsilon.
@@ -99,7 +105,6 @@ def patient(rounds: tuple[Round, ...], factor: float) -> tuple[Round, ...]:
             ways=_more(r.ways, factor),
             enough=inf,
             late=inf,
-            hope=inf,
             forecast=r.forecast * factor,
         )
         for r in rounds

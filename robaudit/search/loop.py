@@ -82,7 +82,6 @@ def _advance(jobs: Jobs, round: Round, steps: range, oracle: Oracle, ledger: Led
         if not len(jobs.samples):
             break
         last, forecasting = index == attack.steps, not index and round.forecast < inf
-        syncing = index == steps[-1] or index % between_syncs == 0
         delta = jobs.region.project(jobs.proposed)
         points = jobs.region.seen(delta)
         if attack.needs_gradient and not last:
@@ -98,9 +97,7 @@ def _advance(jobs: Jobs, round: Round, steps: range, oracle: Oracle, ledger: Led
             jobs.proposed, jobs.state = attack.step(index, delta, reading, jobs.state, jobs.region)
         if forecasting:
             jobs = _promising(jobs, reading, ledger, round.forecast)
-        elif round.hope < inf and 0 < index < attack.steps - 1 and syncing:
-            jobs = _hopeful(jobs, delta, reading, ledger, round)
-        if syncing:
+        if index == steps[-1] or index % between_syncs == 0:
             jobs = _without_broken(jobs, ledger, round.stage, oracle.noise)
         if last:
             ledger.keep_closest(jobs.samples, jobs.best, jobs.rank, round.stage)
@@ -117,18 +114,6 @@ def _promising(jobs: Jobs, reading: Reading, ledger: Ledger, within: float) -> J
     assert jobs.goal.way is not None
     gains = reading.gain(jobs.region.project(jobs.proposed))
     return jobs[ledger.triage.promising(jobs.samples, jobs.goal.way, gains, within).nonzero()[:, 0]]
-
-
-def _hopeful(jobs: Jobs, delta: Tensor, reading: Reading, ledger: Ledger, round: Round) -> Jobs:
-    """Ends the jobs that have settled far from a success. A dead gradient shows no such thing."""
-    offered = reading.gain(jobs.region.best_step(reading.gradient) - delta)
-    settled = -reading.drive > round.hope * jobs.region.norm.stride * offered
-    settled &= (reading.size > 0) & (jobs.rank > 0)
-    if not settled.any():
-        return jobs
-    ended = jobs[settled.nonzero()[:, 0]]
-    ledger.keep_closest(ended.samples, ended.best, ended.rank, round.stage)
-    return jobs[(~settled).nonzero()[:, 0]]
 
 
 def _keep_best(jobs: Jobs, margin: Tensor, holds: Tensor, noise: float) -> None:

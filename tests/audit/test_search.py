@@ -41,15 +41,6 @@ def test_standard_is_stronger_than_apgd_at_a_fraction_of_its_passes():
     assert standard.passes < apgd.passes / 3
 
 
-def test_ending_settled_jobs_saves_passes_and_loses_nothing(monkeypatch):
-    case, top = (digit_net(), *digits(150)), {"runtime": {"device": "cpu"}}  # a GPU looks seldom
-    pruned = audit(*case, epsilon=0.19, top=top)
-    monkeypatch.setattr("robaudit.search.loop._hopeful", lambda jobs, *_: jobs)
-    whole = audit(*case, epsilon=0.19, top=top)
-    assert pruned.outcomes() == whole.outcomes()
-    assert pruned.passes < 0.9 * whole.passes
-
-
 def test_thorough_breaks_all_that_standard_does():
     case = digit_net(), *digits(6)
     standard, thorough = (
