@@ -85,6 +85,12 @@ WITHOUT_GRADIENTS = (
     Round("square", RandomWindows(1000, area=0.1, resume=True), within=0.15),
 )
 
+# Where the outputs jump, a gap says little of how far a success is, and luck finds the jumps.
+OVER_JUMPS = (
+    Round("refine", Descent(60, "random", 1, (0.4, 0.02), momentum=0.9), within=4, ways=3),
+    Round("square", RandomWindows(500), within=3),
+)
+
 # Where gradients cannot be believed. An estimated one costs a query for each block of the input.
 FIRST_ESTIMATE = Round("estimate", Vertex(1), estimated=True)
 FROM_OUTPUTS = (

@@ -26,6 +26,8 @@ def schedule(
         rounds += cascade.SCATTERED
     if plan.affine and aimed is not None:
         rounds += (cascade.EXACT,)
+    if plan.jumps and aimed is not None:
+        rounds += cascade.OVER_JUMPS
     if "gradient_unusable" in plan.distrust:
         return (*rounds, cascade.FIRST_ESTIMATE, *cascade.FROM_OUTPUTS)
     return rounds + cascade.WITHOUT_GRADIENTS if wary else rounds

@@ -23,8 +23,9 @@ from robaudit.threat.region import Region
 from robaudit.user_code import is_out_of_memory
 
 # Shares of the inputs' scale, in the order tried. Short ones pass between the kinks of a deep
-# network; long ones rise above rounding and low precision.
-STRIDES = (3e-5, 3e-4, 3e-3, 2e-2, 1e-1)
+# network; long ones rise above rounding and low precision. The last is for a feature that varies
+# little beside its size, such as a year.
+STRIDES = (3e-5, 3e-4, 3e-3, 2e-2, 1e-1, 3e-6)
 CLOSE, SOUND = 0.1, 0.3  # errors that need no other stride, and that need no repair
 _DIRECTIONS = 3
 _BLUR = 0.3
@@ -97,8 +98,11 @@ def inside(region: Region, chance: Chance) -> Tensor:
 def scale(region: Region) -> Tensor:
     """How far each element ranges in practice; zero if it is frozen."""
     space = region.space
-    usual = 8 * region.origin.abs().mean(dim=1, keepdim=True) + region.radius
-    span = (space.high - space.low).minimum(usual)
+    size = region.origin.abs()
+    # An image's elements are of one kind. A table's or a signal's may each have their own unit.
+    is_image = len(space.shape) > 2
+    size = size.mean(dim=1, keepdim=True) if is_image else size + region.radius
+    span = (space.high - space.low).minimum(8 * size + region.radius)
     return span if space.frozen is None else span * ~space.frozen
 
 

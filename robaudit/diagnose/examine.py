@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from robaudit.diagnose import outputs, repair, shortcuts
+from robaudit.diagnose.jumps import check_for_jumps
 from robaudit.diagnose.sentinel import post_sentinel
 from robaudit.diagnose.witnesses import Witnesses
 from robaudit.search.rig import Rig
@@ -32,6 +33,7 @@ def examine(
         shortcuts.choose_copy(witnesses, precision, sizes, min(filter(None, threat.epsilons)))
         shortcuts.check_affine(witnesses)
         repair.check_at_scale(witnesses)
+        check_for_jumps(witnesses)
         post_sentinel(witnesses)
     case = witnesses.goal.case
     case = replace(case, targets=case.labels) if threat.targeted else case

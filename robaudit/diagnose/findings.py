@@ -62,6 +62,10 @@ MESSAGES = {
         "survivor counts as robust. Look for batch norm without running statistics, or a mean or "
         "maximum taken over the whole batch."
     ),
+    "outputs_jump": (
+        "The outputs jump within epsilon, and no gradient shows a jump. Look for binned features, "
+        "top-k or a hard gate. Every sample gets a longer search, and a random one."
+    ),
     "gradient_free_stronger": (
         "A few random queries got further than gradients did, so the gradients mislead. Every "
         "sample gets a longer search and Square; look for steep or saturating steps in the model."

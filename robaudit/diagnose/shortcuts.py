@@ -34,7 +34,7 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
     for epsilon in epsilons:
         ball = replace(region, radius=epsilon)
         moved, _ = recorded(ball.seen(ball.best_step(gradient)))
-        witnesses.plan.widths.append(widths_between(clean, moved))
+        witnesses.plan.widths.append(widths_between(clean, moved, scores))
 
 
 def choose_copy(witnesses: Witnesses, precision: str, sizes: Sizes, epsilon: float) -> None:

@@ -1,11 +1,13 @@
-"""A backward pass that sees past the kinks of ReLU and its kin. The forward pass is unchanged.
+"""A backward pass that sees past kinks and saturation. The forward pass is unchanged.
 
 A unit that is off has no gradient, even where the perturbation could easily turn it on. Here its
-slope is a sigmoid, as wide as the distance that a perturbation moves that layer.
+slope is a sigmoid, as wide as the distance that a perturbation moves that layer. A saturated
+unit's slope is spread as widely.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import cycle
+from math import hypot
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +59,10 @@ _KINKS: dict[Callable, Callable[..., Kinks | None]] = {
     **dict.fromkeys([F.leaky_relu, aten.leaky_relu.default], _leaky_relu),
     **dict.fromkeys([F.hardtanh, aten.hardtanh.default, aten.hardtanh_.default], _hardtanh),
 }
+_SIGMOIDS = torch.sigmoid, Tensor.sigmoid, Tensor.sigmoid_, aten.sigmoid.default
+_TANHS = torch.tanh, Tensor.tanh, Tensor.tanh_, aten.tanh.default
+_SQUASHES = {*_SIGMOIDS, *_TANHS}
+_HARD_SIGMOIDS = {F.hardsigmoid, aten.hardsigmoid.default}
 _POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default)
 
 
@@ -85,6 +91,20 @@ class _SoftSlope(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         return gradients[0] * ctx.saved_tensors[0], None, None
+
+
+class _SoftSquash(torch.autograd.Function):
+    """A sigmoid, or a tanh, which is one of twice the height and half the width."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, is_tanh: bool, width: float) -> Tensor:
+        height = 1 + is_tanh
+        rate = 1 / hypot(1 / height, width)
+        gate = x.abs().mul_(-rate).clamp_(min=-_FARTHEST).sigmoid_()
+        ctx.save_for_backward(gate.mul_(1 - gate).mul_(rate * height))
+        return x.tanh() if is_tanh else x.sigmoid()
+
+    backward = _SoftSlope.backward
 
 
 class _SoftPool(torch.autograd.Function):
@@ -140,14 +160,17 @@ class Softened(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if isinstance(func, SoftensItself) and args[0].requires_grad:
-            return func(*args, width=self.width)
-        if (func in _KINKS or func in _POOLS) and args and args[0].requires_grad:
-            x = args[0]
+        if args and isinstance(x := args[0], Tensor) and x.requires_grad and "out" not in kwargs:
+            if isinstance(func, SoftensItself):
+                return func(*args, width=self.width)
             if func in _KINKS and (kinks := _KINKS[func](*args[1:], **kwargs)):
                 return _SoftSlope.apply(x, kinks, self.width(x))
             if func in _POOLS and (side := _tile_side(*args, **kwargs)):
                 return _SoftPool.apply(x, side, self.width(x))
+            if func in _SQUASHES:
+                return _SoftSquash.apply(x, func in _TANHS, self.width(x))
+            if func in _HARD_SIGMOIDS:
+                return _SoftSlope.apply(x, Kinks(-3, 3), self.width(x)).add(3).div(6)
         return func(*args, **kwargs)
 
     def width(self, x: Tensor) -> float:
@@ -166,9 +189,17 @@ class Recorded(Softened):
         return super().width(x)
 
 
-def widths_between(before: Recorded, after: Recorded) -> list[float]:
-    """How far each layer moved. A unit counts by its own move, since most may hardly stir."""
+def widths_between(before: Recorded, after: Recorded, scores: Tensor) -> list[float]:
+    """How far each layer moved. A unit counts by its own move, since most may hardly stir.
+
+    A layer of the scores' size keeps its true slope, which weighs one class against another.
+    """
     if [x.shape for x in before.inputs] != [x.shape for x in after.inputs]:
         return []  # the model's path depends on its input
     moves = ((a - b).square_() for a, b in zip(after.inputs, before.inputs, strict=True))
-    return [float((m.square().sum() / m.sum()).sqrt().nan_to_num(0, 0, 0)) for m in moves]
+    return [
+        0.0
+        if m.numel() == scores.numel()
+        else float((m.square().sum() / m.sum()).sqrt().nan_to_num(0, 0, 0))
+        for m in moves
+    ]

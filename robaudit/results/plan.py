@@ -23,6 +23,7 @@ class Plan(Struct, kw_only=True):
     noise: float = 0.0  # how far bfloat16 moves a margin, over the spread of the scores
     affine: bool = False
     rugged: bool = False  # descents keep gaining long after their first step
+    jumps: bool = False  # the outputs have steps, which no gradient shows
     sparse: bool = False  # the norm makes each choice of a few elements a local optimum
     wary: bool = False  # prune late, and search without gradients too
     patience: float = 1.0  # prune only samples this many times as far as usual

@@ -17,6 +17,9 @@ _ALIKE = 0.25
 _OPENING, _LEAST_LATE = 2, 0.02
 # A head start has taken some of that already: this share of its lead over the probe.
 _LEAD = 0.1
+# A gradient that promised more than the search has found marks ground that its steps overshoot.
+# The shortfall counts this many times, as reach and as late gain.
+_UNMET = 4
 _HOPE = 2.0  # a step is given the benefit of this many times its predicted gain
 
 
@@ -31,6 +34,7 @@ class Triage:
         self.agreed = torch.zeros_like(clean_gaps)  # rounds in a row that ended much alike
         self.promise = torch.zeros_like(self.margin)  # how much more the last round suggests
         self.opening = self.margin  # after the opening rounds
+        self.predicted = torch.zeros_like(self.margin)  # by the clean gradient, for its best step
         self.rounds = 0
         self._nearest = clean_gaps.topk(min(_NEAREST, clean_gaps.shape[1]), dim=1, largest=False)
 
@@ -49,7 +53,9 @@ class Triage:
         reach = self.reach
         # Where nothing has moved there is no evidence of distance, so nothing is pruned.
         late = self.opening - self.margin + _LEAST_LATE * reach
-        bar = torch.minimum(round.within * reach, round.late * late) + self.promise
+        unmet = _UNMET * (self.predicted - reach).clamp(min=0)
+        bar = torch.minimum(round.within * (reach + unmet), round.late * (late + unmet))
+        bar += self.promise
         bar = torch.where(reach > 0, bar, inf)
         count = min(max(round.ways, 1), self.lowest.shape[1])
         gaps, nearest = self.lowest.topk(count, dim=1, largest=False)
