@@ -1,13 +1,13 @@
 """A backward pass that sees past kinks and saturation. The forward pass is unchanged.
 
 A unit that is off has no gradient, even where the perturbation could easily turn it on. Here its
-slope is a sigmoid, as wide as the distance that a perturbation moves that layer. A saturated
-unit's slope is spread as widely.
+slope is a sigmoid, as wide as the distance that a perturbation moves that layer. A curved
+unit, such as a tanh, gets the slope of a chord.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import cycle
-from math import hypot
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ aten = torch.ops.aten
 
 # Slopes further out than this many widths would be denormal, which slows many CPUs severalfold.
 _FARTHEST = 30
+_SHORTEST_CHORD = 0.05  # the curves bend over about 1, so a shorter one is their tangent
 
 
 class Kinks(NamedTuple):
@@ -59,11 +60,23 @@ _KINKS: dict[Callable, Callable[..., Kinks | None]] = {
     **dict.fromkeys([F.leaky_relu, aten.leaky_relu.default], _leaky_relu),
     **dict.fromkeys([F.hardtanh, aten.hardtanh.default, aten.hardtanh_.default], _hardtanh),
 }
-_SIGMOIDS = torch.sigmoid, Tensor.sigmoid, Tensor.sigmoid_, aten.sigmoid.default
-_TANHS = torch.tanh, Tensor.tanh, Tensor.tanh_, aten.tanh.default
-_SQUASHES = {*_SIGMOIDS, *_TANHS}
-_HARD_SIGMOIDS = {F.hardsigmoid, aten.hardsigmoid.default}
+# Other functions of one element, in every form that a model or a trace may call them.
+_CURVE_NAMES = (
+    "sigmoid tanh hardsigmoid softsign erf atan abs gelu silu elu selu celu softplus mish "
+    "hardswish prelu"
+)
+_CURVES = {
+    getattr(form, "default", form)
+    for name in _CURVE_NAMES.split()
+    for home in (F, torch, Tensor, aten)
+    for suffix in ("", "_")
+    if (form := getattr(home, name + suffix, None))
+}
 _POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default)
+
+
+def _curve(func: Callable, args: tuple, kwargs: dict, x: Tensor) -> Tensor:
+    return func(x, *(a.to(x.dtype) if isinstance(a, Tensor) else a for a in args), **kwargs)
 
 
 class SoftensItself:
@@ -93,16 +106,15 @@ class _SoftSlope(torch.autograd.Function):
         return gradients[0] * ctx.saved_tensors[0], None, None
 
 
-class _SoftSquash(torch.autograd.Function):
-    """A sigmoid, or a tanh, which is one of twice the height and half the width."""
+class _Chord(torch.autograd.Function):
+    """Takes the slope of the chord that reaches `span` to either side."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, is_tanh: bool, width: float) -> Tensor:
-        height = 1 + is_tanh
-        rate = 1 / hypot(1 / height, width)
-        gate = x.abs().mul_(-rate).clamp_(min=-_FARTHEST).sigmoid_()
-        ctx.save_for_backward(gate.mul_(1 - gate).mul_(rate * height))
-        return x.tanh() if is_tanh else x.sigmoid()
+    def forward(ctx: Any, x: Tensor, curve: Callable[[Tensor], Tensor], span: float) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            rise = curve(x.float() + span).sub_(curve(x.float() - span))
+        ctx.save_for_backward(rise.div_(2 * span).to(x.dtype))
+        return curve(x.clone())
 
     backward = _SoftSlope.backward
 
@@ -167,10 +179,8 @@ class Softened(TorchFunctionMode):
                 return _SoftSlope.apply(x, kinks, self.width(x))
             if func in _POOLS and (side := _tile_side(*args, **kwargs)):
                 return _SoftPool.apply(x, side, self.width(x))
-            if func in _SQUASHES:
-                return _SoftSquash.apply(x, func in _TANHS, self.width(x))
-            if func in _HARD_SIGMOIDS:
-                return _SoftSlope.apply(x, Kinks(-3, 3), self.width(x)).add(3).div(6)
+            if func in _CURVES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
+                return _Chord.apply(x, partial(_curve, func, args[1:], kwargs), span)
         return func(*args, **kwargs)
 
     def width(self, x: Tensor) -> float:
@@ -181,7 +191,7 @@ class Recorded(Softened):
     """Keeps the input of each layer that would be softened."""
 
     def __init__(self) -> None:
-        super().__init__([0.0])
+        super().__init__([1.0])
         self.inputs: list[Tensor] = []
 
     def width(self, x: Tensor) -> float:

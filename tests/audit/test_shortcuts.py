@@ -104,6 +104,21 @@ def test_softening_keeps_the_forward_pass_and_narrows_to_the_true_slope(layer):
     assert (slopes[1] > 0).all() and not torch.allclose(slopes[1], true, atol=0.1)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Tanh(), nn.Hardsigmoid(), nn.GELU("tanh"), nn.SiLU(inplace=True), nn.PReLU(3), torch.abs],
+    ids=str,
+)
+def test_a_softened_curve_keeps_its_values_and_has_the_slope_of_a_chord(layer):
+    x = (torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0)) * 4).requires_grad_()
+    (tangent,) = torch.autograd.grad(layer(x * 1).sum(), x)
+    for width, expected in (1e-4, tangent), (1.5, (layer(x + 3) - layer(x - 3)) / 6):
+        with Softened([width]):
+            outputs = layer(x * 1)
+        assert torch.equal(outputs, layer(x * 1))
+        torch.testing.assert_close(torch.autograd.grad(outputs.sum(), x)[0], expected)
+
+
 def test_jobs_that_share_a_forward_pass_get_their_own_gradients():
     classifier, (images, y) = Classifier(digit_net(), [], [], "logits", (0, 1)), digits(5)
     domain = Domain(torch.zeros(()), torch.ones(()))
