@@ -87,6 +87,7 @@ WITHOUT_GRADIENTS = (
 
 # Where the outputs jump, a gap says little of how far a success is, and luck finds the jumps.
 OVER_JUMPS = (
+    Round("square", RandomWindows(100)),
     Round("refine", Descent(60, "random", 1, (0.4, 0.02), momentum=0.9), within=4, ways=3),
     Round("square", RandomWindows(500), within=3),
 )

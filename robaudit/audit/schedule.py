@@ -1,12 +1,13 @@
 """The rounds that a plan makes of those that the spec asks for."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from robaudit.attacks import cascade
 from robaudit.attacks.base import Round
 from robaudit.results.plan import Plan
 
-_WARY = 3
+_WARY, _CURVED = 3, 1.5
 
 
 def schedule(
@@ -22,6 +23,8 @@ def schedule(
         rounds = rounds[:aimed] + cascade.LONG_WALKS + rounds[aimed:]
     if (patience := max(plan.patience, _WARY if wary else 1)) > 1:
         rounds = cascade.patient(rounds, patience)
+    elif plan.curved:  # then a few steps say less of what more would find
+        rounds = tuple(replace(round, within=round.within * _CURVED) for round in rounds)
     if plan.sparse and aimed is not None:
         rounds += cascade.SCATTERED
     if plan.affine and aimed is not None:

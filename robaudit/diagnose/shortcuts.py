@@ -28,6 +28,7 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
 
     gradient = witnesses.reading.gradient
     clean, scores = recorded(region.origin)
+    witnesses.plan.curved = clean.curved or not clean.inputs
     # Softening is out of place, which changes a model that counts on editing in place.
     if witnesses.plan.draws == 1 and differ(centred(witnesses.clean_scores), centred(scores), 0.05):
         return

@@ -193,6 +193,11 @@ class Recorded(Softened):
     def __init__(self) -> None:
         super().__init__([1.0])
         self.inputs: list[Tensor] = []
+        self.curved = False
+
+    def __torch_function__(self, func: Callable, *rest: Any, **named: Any) -> Any:
+        self.curved |= func in _CURVES
+        return super().__torch_function__(func, *rest, **named)
 
     def width(self, x: Tensor) -> float:
         self.inputs.append(x.detach().float())

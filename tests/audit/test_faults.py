@@ -146,6 +146,51 @@ def test_a_gradient_that_vanishes_on_the_8_bit_grid_is_averaged():
     assert audited.count("unbroken") <= plain().outcomes()[:16].count("unbroken")
 
 
+def test_binned_features_are_found_and_searched_across():
+    torch.manual_seed(0)
+    net, x = nn.Linear(6, 2), torch.rand(60, 6)
+
+    def binned(net, x):  # steps far larger than the slope gives
+        steps = torch.bucketize(x, torch.linspace(0.1, 0.9, 9, device=x.device)) % 2
+        return net(x) + F.pad(steps.sum(dim=1, keepdim=True) / 5 - 0.6, (1, 0))
+
+    y, corners = binned(net, x).argmax(dim=1), torch.cartesian_prod(*[torch.tensor([-1, 1])] * 6)
+    ends = (x[:, None] + 0.0299 * corners).clamp(0, 1).flatten(0, 1)
+    breakable = (binned(net, ends).argmax(dim=1).view(60, -1) != y[:, None]).any(dim=1)
+    audited = audit(Wrapped(net, binned), x, y, epsilon=0.03)
+    assert "outputs_jump" in audited.codes and audited.count("unbroken")
+    assert breakable.sum() > 10 and audited.marks("broken")[breakable].all()
+
+
+def test_a_steep_ramp_is_no_jump():
+    net, x, y = linear_case(2, samples=8)
+    assert not audit(Wrapped(net, lambda net, x: net((x * 30).sin())), x, y, epsilon=0.1).plan.jumps
+
+
+def test_saturated_units_hide_no_success():
+    """Each unit is flat at the clean input, and turns over within the ball."""
+    torch.manual_seed(0)
+    layer, x = nn.Linear(400, 1, bias=False), torch.full((8, 400), 0.5)
+    layer.weight.data.sign_()
+
+    def call(layer, x):  # the slope that shows leads the other way
+        drive = layer(x - 0.5)
+        return F.pad(10 * (drive - 25).tanh() - drive / 20, (1, 0))
+
+    audited = audit(Wrapped(layer, call), x, torch.zeros(8, dtype=torch.int64), epsilon=0.1)
+    assert audited.count("broken") == 8
+
+
+def test_features_of_any_size_are_checked_each_at_its_own():
+    torch.manual_seed(0)
+    inner = nn.Sequential(nn.Linear(5, 64), nn.ReLU(), nn.Linear(64, 2))
+    unit, offset = torch.tensor([1, 1, 10, 10, 1e6]), torch.tensor([0, 0, 0, 2020, 0])
+    net = Wrapped(inner, lambda net, x: net(8 * (x - offset.to(x)) / unit.to(x) - 4))
+    x = torch.rand(40, 5) * unit + offset
+    audited = audit(net, x, net(x).argmax(dim=1), epsilon=0.02, domain={"range": [0, math.inf]})
+    assert audited.codes == set() and audited.count("unbroken")
+
+
 def test_a_model_outside_pytorch_is_attacked_from_outputs_and_clears_nothing():
     audited = audit_digits(outside_pytorch, count=12)
     expected = [o.replace("unbroken", "inconclusive") for o in plain().outcomes()[:12]]
