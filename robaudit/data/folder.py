@@ -73,6 +73,8 @@ def _files(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
             continue
         if not is_utf8(entry.name):
             raise InputError(f"{entry.path!r}: this name is not UTF-8; rename it")
+        if entry.is_symlink() and not Path(entry).exists():
+            raise InputError(f"{entry.path} is a link that leads nowhere; mend or remove it")
         if entry.is_dir():
             names += [f"{entry.name}/{name}" for name in _files(Path(entry), (*above, real))]
         else:

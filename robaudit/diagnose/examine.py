@@ -25,6 +25,7 @@ def examine(
     if witnesses is None:
         plan.gradient, plan.distrust = "estimated", ["non_finite_outputs"]
         return plan.distrust
+    threat.predicate.check_kind(plan.kind)
     _check_calls(witnesses)
     repair.choose_gradient(witnesses, threat.predicate.ordinal)
     if plan.gradient != "estimated" and pool.radius:

@@ -2,15 +2,14 @@
 
 import copy
 from pathlib import Path
-from typing import Any
+from uuid import uuid4
 
 import torch
-from pydantic import InstanceOf, field_serializer
+from pydantic import InstanceOf, PrivateAttr, field_serializer
 from torch import Tensor, nn
 
 from robaudit.errors import InputError
 from robaudit.fields import Arguments
-from robaudit.models.digests import settings_digest
 from robaudit.models.source import LoadedModel, Source
 from robaudit.reference import Reference
 from robaudit.user_code import blame
@@ -51,13 +50,11 @@ class InMemory(Source):
     """A caller's module, which is copied and never touched."""
 
     net: InstanceOf[nn.Module]
-    _settings: str  # taken once, so that a worker's copy of the module has the same
-
-    def model_post_init(self, context: Any) -> None:
-        self._settings = settings_digest(self.net)
+    _call: str = PrivateAttr(default_factory=lambda: uuid4().hex)
 
     def code_digest(self) -> str:
-        return self._settings
+        """New for each call: no file vouches for its methods, attributes and globals."""
+        return self._call
 
     @field_serializer("net")
     def _class_name(self, net: nn.Module) -> str:

@@ -3,8 +3,10 @@
 import base64
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,10 +53,10 @@ def cards(
 
 
 def clean_inputs(path: Path) -> dict[str, Array]:
-    if not path.exists():
-        return {}
-    with np.load(path) as arrays:
+    """Nothing if the file is lost or damaged: the verdict does not hang on it."""
+    with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile), np.load(path) as arrays:
         return {str(name): arrays[f"clean_{index}"] for index, name in enumerate(arrays["ids"])}
+    return {}
 
 
 def _bounds(info: AuditInfo, clean: Array) -> tuple[float, float]:

@@ -61,7 +61,8 @@ def write(audit: StoredAudit) -> None:
     path, records = audit.path / "samples.csv", audit.path / RECORDS
     if not audit.info or not records.exists():
         return
-    if not path.exists() or path.stat().st_mtime_ns <= records.stat().st_mtime_ns:
+    written = path.exists() and path.stat().st_size and path.stat().st_mtime_ns
+    if written <= records.stat().st_mtime_ns:
         write_atomically(path, _chunks(_rows(audit, audit.info.class_names)))
 
 

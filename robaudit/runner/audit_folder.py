@@ -35,7 +35,10 @@ class AuditFolder:
         self.unsaved = 0  # counterexamples that earlier commands did not keep
         self._gallery: list[int] = []
         self.count_time_from(perf_counter())
-        files = {f"{store.COUNTEREXAMPLES}/{file.name}" for file in self._counterexamples()}
+        kept = (
+            file for file in self._counterexamples() if file.stat().st_size
+        )  # a crash empties some
+        files = {f"{store.COUNTEREXAMPLES}/{file.name}" for file in kept}
         for record in store.read_records(path, _Stored):
             if self.finished or record.id != samples.ids[self.done]:
                 raise InputError(f"{path} holds records of other samples")

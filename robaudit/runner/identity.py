@@ -8,7 +8,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel
+from torch import Tensor, nn
 
 from robaudit.data.samples import Samples
 from robaudit.errors import InputError
@@ -34,6 +36,20 @@ def file_digest(path: Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}; check the path") from None
+
+
+def net_digest(net: nn.Module) -> str:
+    """For a model that has no checkpoint file, and perhaps no source file."""
+    digest = hashlib.sha256()
+    for kind in map(type, net.modules()):
+        code = getattr(getattr(kind, "forward", None), "__code__", None)
+        digest.update(repr([kind.__name__, code and (code.co_code, code.co_names)]).encode())
+    for name, tensor in net.state_dict().items():
+        if isinstance(tensor, Tensor):
+            plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+            digest.update(f"{name} {plain.dtype} {tuple(plain.shape)}".encode())
+            digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def domain_digest(domain: Domain) -> str:

@@ -5,15 +5,18 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from robaudit.audit.auditor import REPLAYED
 from robaudit.errors import InputError
 from robaudit.results import store
-from robaudit.results.plan import Examination
+from robaudit.results.plan import Examination, Plan
 from robaudit.results.records import Answer, Record
 from robaudit.runner.audit_folder import AuditFolder
 from robaudit.runner.subject import Subject
+from robaudit.threat.predicates.base import Case
 
+_RULED_AGAIN = 1000
 TOLERANCE = 1e-3  # of the largest output: other hardware and batch sizes round differently
 
 
@@ -41,7 +44,23 @@ class Replay:
         stored = [r.clean.outputs for r in islice(store.read_records(path, Record), REPLAYED)]
         if len(self._answers) < len(stored):
             self._answers = self.subject.auditor.answers(range(len(stored)), examination.plan)
-        return all(map(_alike, stored, (answer.outputs for answer in self._answers)))
+        alike = all(map(_alike, stored, (answer.outputs for answer in self._answers)))
+        return alike and self._same_verdicts(path, examination.plan)
+
+    def _same_verdicts(self, path: Path, plan: Plan) -> bool:
+        """Whether a predicate in the user's code rules on the stored outputs as it did."""
+        threat, names = self.subject.auditor.threat, self.subject.samples.class_names
+        records = islice(
+            store.read_records(path, Record), _RULED_AGAIN * bool(threat.code_digest())
+        )
+        ruled = [r for r in records if r.outcome in ("clean_failure", "broken", "unbroken")]
+        if not ruled:
+            return True
+        labels = torch.tensor([r.label for r in ruled])
+        outputs = torch.tensor([r.final.outputs for r in ruled])
+        targets = torch.tensor([r.target for r in ruled]) if threat.targeted else None
+        holds = threat.predicate.holds(outputs, Case(labels, targets, names, plan.kind))
+        return holds.tolist() == [r.final.success for r in ruled]
 
 
 def _alike(old: list[float | None], new: list[float | None]) -> bool:

@@ -18,7 +18,6 @@ from robaudit.data import ModelFacts
 from robaudit.data.samples import Samples
 from robaudit.errors import InputError
 from robaudit.models import Source
-from robaudit.models.digests import net_digest
 from robaudit.models.source import CPU
 from robaudit.results import gate
 from robaudit.results.records import Cost
@@ -81,7 +80,7 @@ class Loader:
         if checkpoint and not weights_digest:
             weights_digest = identity.file_digest(checkpoint)
         model = spec.model.load(checkpoint, self.device)
-        weights_digest = weights_digest or net_digest(model.net)
+        weights_digest = weights_digest or identity.net_digest(model.net)
         written = spec.preprocessing
         prepare, steps = model.published() if isinstance(written, str) else ((), written)
         classifier = Classifier(

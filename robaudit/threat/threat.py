@@ -23,7 +23,7 @@ from robaudit.threat.predicates.score import Score
 MOST_EPSILONS = 64
 TARGET_RULES = ("least_likely", "random", "from_data")
 
-Epsilon = Annotated[Number, Field(ge=0)]
+Epsilon = Annotated[Number, Field(ge=0, le=1e15)]  # its square must fit in float32
 
 
 class Threat(Section):
@@ -119,8 +119,8 @@ class Threat(Section):
         name = self.encoding.name
         if self.encoding.eight_bit and (samples.feature_names or not math.isfinite(span)):
             raise InputError(
-                f"threat.encoding: {name} needs one finite data.range for all of an input; "
-                "for a table, use float and mark its whole-number features"
+                f"threat.encoding: {name} is for inputs with one finite data.range, and not for "
+                "tables; use float, and list whole-number features in data.whole"
             )
         shape = samples.read([0])[0].shape
         if self.encoding.images_only and (len(shape) != 3 or shape[0] not in (1, 3)):

@@ -14,6 +14,8 @@ from PIL import Image
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from robaudit.errors import InputError
+
 EPSILON, COUNT = 20 / 255, 32
 
 
@@ -254,6 +256,15 @@ def test_a_single_output_of_one_sign_clears_nothing_in_any_range(squash, label):
     audited = audit(squashed, x[chosen], y[chosen], epsilon=0.002, top={"attacks": "quick"})
     assert "output_keeps_its_sign" in audited.codes
     assert audited.count("unbroken") == 0 < audited.count("inconclusive")
+
+
+@pytest.mark.parametrize("output", ["probabilities", "logits"])
+@pytest.mark.parametrize("bar", [{"above": 90}, {"below": 0}])
+def test_a_score_that_no_probability_can_pass_is_refused(output, bar):
+    net, x, y = linear_case(3, samples=8)
+    squashed, success = Wrapped(net, lambda net, x: net(x).softmax(1)), {"class": 1} | bar
+    with pytest.raises(InputError, match="between 0 and 1"):
+        audit(squashed, x, y, output=output, epsilon=0.1, success={"score": success})
 
 
 def test_a_true_single_logit_is_trusted_on_samples_of_one_class():

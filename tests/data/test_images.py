@@ -41,6 +41,13 @@ def test_an_audit_inside_the_folder_is_no_class(tmp_path):
     assert open_data(tmp_path, outputs=2).ids == ["cat/0.png", "dog/0.png"]
 
 
+def test_a_class_folder_that_is_a_broken_link_is_not_dropped(tmp_path):
+    write_folders(tmp_path, ["0", "1"], each=1)
+    (tmp_path / "2").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(InputError, match="2 is a link that leads nowhere"):
+        open_data(tmp_path, outputs=3)
+
+
 def test_large_files_keep_their_order(tmp_path):
     x = pixels(40, 90, 90, 3)
     (tmp_path / "0").mkdir()

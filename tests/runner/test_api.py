@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,29 +94,21 @@ def test_the_model_and_the_random_state_are_left_as_found(tmp_path, fails):
     assert state() == before
 
 
-def test_a_model_that_trains_on_is_audited_afresh(tmp_path):
-    net = Net()
-    first = robaudit.audit_model(net, labelled(), out=tmp_path, **ASKED).summary
-    assert robaudit.audit_model(net, labelled(), out=tmp_path, **ASKED).summary == first
-    net.head.bias.data[0] += 1e-6
-    second = robaudit.audit_model(net, labelled(), out=tmp_path, **ASKED).summary
-    assert second.audits[0].digests["weights"] != first.audits[0].digests["weights"]
-    assert len(list(tmp_path.glob("earlier/Net-*"))) == 1
+def test_a_model_in_memory_is_audited_afresh_on_every_call(tmp_path):
+    class Guarded(Net):
+        def forward(self, x):
+            return super().forward(self.defend(x))
 
+    def broken():
+        (audit,) = robaudit.audit_model(Guarded(), (x, y), out=tmp_path, **ASKED).summary.audits
+        return audit.outcomes["broken"]
 
-def test_a_setting_that_spares_the_clean_outputs_is_part_of_the_question(tmp_path):
-    def question(net):
-        summary = robaudit.audit_model(net, labelled(), out=tmp_path, **ASKED).summary
-        return summary.audits[0].digests["question"]
-
-    def clipping(limit):
-        return lambda x: x.clamp(max=limit)
-
-    net, seen = Net(), set()
-    for setting in [1.0, 2.0, torch.ones(2), torch.zeros(2), clipping(2), clipping(3)]:
-        net.defence = SimpleNamespace(setting=setting)
-        seen.add(question(net))
-    assert len(seen) == 6 and question(net.eval()) in seen
+    x, y = (labelled()[0] * 4).round() / 4, labelled()[1]
+    Guarded.defend = lambda self, x: (x * 4).round() / 4
+    assert not broken()
+    Guarded.defend = lambda self, x: x  # the same weights, and the same clean outputs
+    assert broken()
+    assert len(list(tmp_path.glob("earlier/Guarded-*"))) == 1
 
 
 def test_a_missed_gate_is_a_verdict_and_a_mistake_is_an_error(tmp_path):

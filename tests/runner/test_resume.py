@@ -114,6 +114,7 @@ CHANGES = {
     "file that the model reads": lambda project: (project.path / "scale.txt").write_text("2"),
     "lost records": lambda project: (project.out / "net/samples.jsonl").write_text(""),
     "lost counterexample": lambda project: min(project.out.glob("net/*/*.npy")).unlink(),
+    "emptied counterexample": lambda project: min(project.out.glob("net/*/*.npy")).write_text(""),
     "damaged records": lambda project: (project.out / "net/samples.jsonl").write_text("{\n"),
 }
 
@@ -189,6 +190,26 @@ def test_a_randomized_model_is_replayed_from_its_seed(project):
     assert "(examined)" not in project.run("runtime.batch_size=3").err
     (project.path / "scale.txt").write_text("2")
     assert "(examined)" in project.run().err
+
+
+def test_a_predicate_that_reads_a_file_must_rule_as_it_did(project):
+    (project.path / "rules.py").write_text(
+        "def wins(outputs, labels):\n    return outputs[:, 0] + float(open('bar').read())\n"
+    )
+    asked = "threat.success={python: rules.py:wins}"
+    (project.path / "bar").write_text("3")
+    project.run(asked)
+    assert "(examined)" not in project.run(asked).err
+    (project.path / "bar").write_text("0")
+    assert "(examined)" in project.run(asked).err
+
+
+def test_files_that_a_crash_emptied_stop_no_report(project):
+    project.run()
+    for name in ("gallery.npz", "samples.csv"):
+        (project.out / "net" / name).write_text("")
+    assert project.command("report", project.out).code == 0
+    assert len((project.out / "net/samples.csv").read_text().splitlines()) == SAMPLES + 1
 
 
 def test_a_later_format_is_refused(project):

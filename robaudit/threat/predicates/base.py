@@ -59,6 +59,9 @@ class Predicate(Choice):
     def check(self, class_names: list[str]) -> None:
         """Raises InputError where this cannot apply to a model with these classes."""
 
+    def check_kind(self, kind: str) -> None:
+        """Raises InputError where outputs of this kind could never satisfy it."""
+
     def patience(self, outputs: Tensor, case: Case) -> float:
         """How many times later than usual to prune. Meeting several conditions converges slowly."""
         return 3.0

@@ -1,12 +1,16 @@
 """A threshold on one output."""
 
+from math import inf
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from robaudit.errors import InputError
 from robaudit.fields import Number
 from robaudit.threat.predicates.base import Case, Predicate, class_index, picked
+
+_RANGES = {"logits": (-inf, inf), "probabilities": (0, 1), "log_probabilities": (-inf, 0)}
 
 
 class Score(Predicate):
@@ -47,6 +51,14 @@ class Score(Predicate):
     def check(self, class_names: list[str]) -> None:
         if self.of not in ("label", "target"):
             class_index(self.of, class_names, "threat.success.score.class")
+
+    def check_kind(self, kind: str) -> None:
+        (side, threshold), (low, high) = self._bar, _RANGES[kind]
+        if threshold >= high if side > 0 else threshold <= low:
+            raise InputError(
+                f"threat.success.score: the model's outputs are {kind}, so none can pass "
+                f"{threshold:g}; give a threshold between {low:g} and {high:g}"
+            )
 
     def _pick(self, values: Tensor, case: Case) -> Tensor:
         own = {"label": case.labels, "target": case.targets}.get(str(self.of))
