@@ -85,6 +85,12 @@ WITHOUT_GRADIENTS = (
     Round("square", RandomWindows(1000, area=0.1, resume=True), within=0.15),
 )
 
+# After such a sign, too: a far class may be steep enough to win.
+FAR_CLASSES = (
+    Round("classes", Descent(1, "clean", soft=(0.4, 0.4)), ways=100, survey=True, forecast=0.35),
+    Round("classes", Descent(10, "closest", 1, (0.3, 0.02)), within=0.2, ways=1),
+)
+
 # Where the outputs jump, a gap says little of how far a success is, and luck finds the jumps.
 OVER_JUMPS = (
     Round("square", RandomWindows(100)),

@@ -33,4 +33,6 @@ def schedule(
         rounds += cascade.OVER_JUMPS
     if "gradient_unusable" in plan.distrust:
         return (*rounds, cascade.FIRST_ESTIMATE, *cascade.FROM_OUTPUTS)
-    return rounds + cascade.WITHOUT_GRADIENTS if wary else rounds
+    if not wary:
+        return rounds
+    return rounds + cascade.WITHOUT_GRADIENTS + (() if aimed is None else cascade.FAR_CLASSES)

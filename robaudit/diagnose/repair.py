@@ -12,6 +12,8 @@ from robaudit.gradients.tape import Tape
 # Every operation is known, so only rounding stands between such a trace's gradient and the truth.
 _LIMIT_FOR_A_WHOLE_TRACE = 0.7
 _USELESS = 0.5  # an error at which a gradient no longer describes a step of that length
+_MISLEADING = 0.6  # over a quarter of a step; honest models stay under it, however rugged
+_JITTER = 0.5
 
 
 def choose_gradient(witnesses: Witnesses, ordinal: bool) -> None:
@@ -47,7 +49,15 @@ def check_at_scale(witnesses: Witnesses) -> None:
         errors = witnesses.agreement(witnesses.oracles().exact, [share * spread]).error
         return float(errors.nan_to_num(posinf=0).median())
 
-    if error(1 / 4) > SOUND and try_jitter(witnesses) and error(1) > _USELESS:
+    if (plain := error(1 / 4)) > _MISLEADING:
+        plan.wary, plan.jitter = True, _JITTER
+        if error(1 / 4) < 0.75 * plain:
+            witnesses.report("gradient_noisy")
+        else:
+            plan.jitter = 0.0
+    if plain > SOUND and not plan.jitter:
+        try_jitter(witnesses)
+    if plan.jitter and error(1) > _USELESS:
         witnesses.report("gradient_unusable", distrust=True)
 
 
@@ -55,7 +65,7 @@ def try_jitter(witnesses: Witnesses) -> bool:
     """Averages gradients over input noise from now on, if that makes descent clearly stronger."""
     plan, attack = witnesses.plan, Descent(3, soft=(0.6, 0.15))
     (plain,) = witnesses.removed(attack)
-    plan.jitter = 0.5
+    plan.jitter = _JITTER
     (averaged,) = witnesses.removed(attack)
     if (averaged > 1.2 * plain).sum() < len(witnesses) / 2:
         plan.jitter = 0.0

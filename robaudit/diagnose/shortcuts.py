@@ -35,7 +35,10 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
     for epsilon in epsilons:
         ball = replace(region, radius=epsilon)
         moved, _ = recorded(ball.seen(ball.best_step(gradient)))
-        witnesses.plan.widths.append(widths_between(clean, moved, scores))
+        widths = widths_between(clean, moved, scores)
+        if widths and witnesses.plan.kind == "probabilities":  # the last layer is what made them
+            widths[-1] = 0.0
+        witnesses.plan.widths.append(widths)
 
 
 def choose_copy(witnesses: Witnesses, precision: str, sizes: Sizes, epsilon: float) -> None:

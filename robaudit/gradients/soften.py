@@ -8,6 +8,7 @@ unit, such as a tanh, gets the slope of a chord.
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
+from math import hypot
 from typing import Any, NamedTuple
 
 import torch
@@ -72,6 +73,7 @@ _CURVES = {
     for suffix in ("", "_")
     if (form := getattr(home, name + suffix, None))
 }
+_SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax, aten.softmax.int, aten._softmax.default)
 _POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default)
 
 
@@ -179,6 +181,10 @@ class Softened(TorchFunctionMode):
                 return _SoftSlope.apply(x, kinks, self.width(x))
             if func in _POOLS and (side := _tile_side(*args, **kwargs)):
                 return _SoftPool.apply(x, side, self.width(x))
+            if func in _SOFTMAXES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
+                # A sharp gate has no slope toward the choices that it rejects; a warmer one has.
+                warm = func(x / hypot(1, span), *args[1:], **kwargs)
+                return func(x.detach(), *args[1:], **kwargs) + (warm - warm.detach())
             if func in _CURVES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
                 return _Chord.apply(x, partial(_curve, func, args[1:], kwargs), span)
         return func(*args, **kwargs)
@@ -196,7 +202,7 @@ class Recorded(Softened):
         self.curved = False
 
     def __torch_function__(self, func: Callable, *rest: Any, **named: Any) -> Any:
-        self.curved |= func in _CURVES
+        self.curved |= func in _CURVES or func in _SOFTMAXES
         return super().__torch_function__(func, *rest, **named)
 
     def width(self, x: Tensor) -> float:

@@ -22,7 +22,9 @@ class TracedOracle(Oracle):
         smooth = getattr(self.model, "smooth", False)
         if not (batch.requires_grad or self.tap or smooth):
             return super().forward(batch, case)
-        tape = Tape(self.model, batch)
+        # The replay then draws the same noise as the recording.
+        with torch.random.fork_rng([batch.device] if batch.is_cuda else [], self.draws > 1):
+            tape = Tape(self.model, batch)
         self.passes.forward += len(batch)
         with torch.enable_grad(), mode:  # what has a gradient is what a replay can smooth
             leaf = batch if batch.requires_grad else batch.detach().requires_grad_()

@@ -183,6 +183,38 @@ def test_saturated_units_hide_no_success():
     assert audited.count("broken") == 8
 
 
+def test_a_sharp_gate_hides_no_weak_expert():
+    torch.manual_seed(0)
+    layer, x = nn.Linear(400, 1, bias=False), torch.full((8, 400), 0.5)
+    layer.weight.data.sign_()
+
+    def call(layer, x):  # the expert in charge leads away from the other
+        drive = layer(x - 0.5)
+        gate = F.pad(drive - 25, (1, 1), value=0).softmax(dim=1)
+        return F.pad(20 * gate[:, 1:2] - 10 - drive / 20, (1, 0))
+
+    audited = audit(Wrapped(layer, call), x, torch.zeros(8, dtype=torch.int64), epsilon=0.1)
+    assert audited.count("broken") == 8
+
+
+@pytest.mark.parametrize("rate", [300, 3000])
+def test_a_ripple_on_the_input_clears_no_more_than_the_plain_model(rate):
+    audited = audit_digits(lambda net, x: net(x + 5 / rate * (rate * x).sin()), count=16)
+    assert "gradient_noisy" in audited.codes
+    assert audited.count("unbroken") <= plain().outcomes()[:16].count("unbroken")
+
+
+def test_a_wary_search_tries_a_far_class_that_is_steep():
+    torch.manual_seed(0)
+    net, x = nn.Linear(200, 30), torch.full((8, 200), 0.5)
+    net.weight.data[-1] = net.weight[-1].sign() * 3
+    net.bias.data = -torch.arange(30.0) - 5 * (torch.arange(30) > 0) - net.weight.sum(dim=1) / 2
+    bent = Wrapped(net, lambda net, x: net(x.detach().clamp(0.41, 0.59)))
+    audited = audit(bent, x, torch.zeros(8, dtype=torch.int64), epsilon=0.1)
+    assert audited.plan.wary and not audited.plan.affine
+    assert [record.final.prediction for record in audited.records] == [29] * 8
+
+
 def test_features_of_any_size_are_checked_each_at_its_own():
     torch.manual_seed(0)
     inner = nn.Sequential(nn.Linear(5, 64), nn.ReLU(), nn.Linear(64, 2))
