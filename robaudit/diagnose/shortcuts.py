@@ -28,17 +28,18 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
 
     gradient = witnesses.reading.gradient
     clean, scores = recorded(region.origin)
-    witnesses.plan.curved = clean.curved or not clean.inputs
+    # A curve that makes the scores keeps its true slope, which weighs one class against another.
+    last = len(clean.inputs) - 1 if witnesses.plan.kind == "probabilities" else None
+    final = [at for at in clean.curves if at == last or clean.inputs[at].numel() == scores.numel()]
+    witnesses.plan.curved = clean.curves != final or not clean.inputs
     # Softening is out of place, which changes a model that counts on editing in place.
     if witnesses.plan.draws == 1 and differ(centred(witnesses.clean_scores), centred(scores), 0.05):
         return
     for epsilon in epsilons:
         ball = replace(region, radius=epsilon)
         moved, _ = recorded(ball.seen(ball.best_step(gradient)))
-        widths = widths_between(clean, moved, scores)
-        if widths and witnesses.plan.kind == "probabilities":  # the last layer is what made them
-            widths[-1] = 0.0
-        witnesses.plan.widths.append(widths)
+        widths = enumerate(widths_between(clean, moved))
+        witnesses.plan.widths.append([width * (at not in final) for at, width in widths])
 
 
 def choose_copy(witnesses: Witnesses, precision: str, sizes: Sizes, epsilon: float) -> None:

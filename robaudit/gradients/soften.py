@@ -1,34 +1,20 @@
-"""A backward pass that sees past kinks and saturation. The forward pass is unchanged.
-
-A unit that is off has no gradient, even where the perturbation could easily turn it on. Here its
-slope is a sigmoid, as wide as the distance that a perturbation moves that layer. A curved
-unit, such as a tanh, gets the slope of a chord.
-"""
+"""Finds the layers that hide slopes as a model runs, and puts softened ones in their place."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
-from math import hypot
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from robaudit.gradients.slopes import Chord, Kinks, SoftPool, SoftSlope, warmed
+
 aten = torch.ops.aten
 
-# Slopes further out than this many widths would be denormal, which slows many CPUs severalfold.
-_FARTHEST = 30
 _SHORTEST_CHORD = 0.05  # the curves bend over about 1, so a shorter one is their tangent
-
-
-class Kinks(NamedTuple):
-    """A slope of one from `low` to `high`, and of `leak` below."""
-
-    low: float = 0.0
-    high: float | None = None
-    leak: float = 0.0
 
 
 def _relu(inplace: bool = False) -> Kinks:
@@ -77,70 +63,12 @@ _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax, aten.softmax.int, aten._
 _POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default)
 
 
-def _curve(func: Callable, args: tuple, kwargs: dict, x: Tensor) -> Tensor:
+def _called(func: Callable, args: tuple, kwargs: dict, x: Tensor) -> Tensor:
     return func(x, *(a.to(x.dtype) if isinstance(a, Tensor) else a for a in args), **kwargs)
 
 
 class SoftensItself:
     """An operation with kinks inside. It is passed `width`, to call on the input of each."""
-
-
-def soft_slope(x: Tensor, kinks: Kinks, width: float) -> Tensor:
-    def gate(past: Tensor) -> Tensor:
-        return past.mul(1 / width).clamp_(min=-_FARTHEST).sigmoid_()
-
-    low, high, leak = kinks
-    slope = gate(x - low if low else x)
-    if high is not None:
-        slope *= gate(high - x)
-    return slope.mul_(1 - leak).add_(leak) if leak else slope
-
-
-class _SoftSlope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, kinks: Kinks, width: float) -> Tensor:
-        # Here rather than in the backward pass, because `x` is still in cache.
-        ctx.save_for_backward(soft_slope(x, kinks, width))
-        return F.leaky_relu(x, kinks.leak) if kinks.leak else x.clamp(kinks.low, kinks.high)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return gradients[0] * ctx.saved_tensors[0], None, None
-
-
-class _Chord(torch.autograd.Function):
-    """Takes the slope of the chord that reaches `span` to either side."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, curve: Callable[[Tensor], Tensor], span: float) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            rise = curve(x.float() + span).sub_(curve(x.float() - span))
-        ctx.save_for_backward(rise.div_(2 * span).to(x.dtype))
-        return curve(x.clone())
-
-    backward = _SoftSlope.backward
-
-
-class _SoftPool(torch.autograd.Function):
-    """Shares each window's gradient among the elements that are nearly its maximum."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, side: int, width: float) -> Tensor:
-        top = F.max_pool2d(x, side)
-        ctx.save_for_backward(x, top)
-        ctx.side, ctx.width = side, width
-        return top
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        (gradient,), (x, top) = gradients, ctx.saved_tensors
-
-        def spread(values: Tensor) -> Tensor:
-            return F.interpolate(values, scale_factor=ctx.side)
-
-        near = (x - spread(top)).div_(ctx.width).clamp_(min=-_FARTHEST).exp_()
-        total = F.avg_pool2d(near, ctx.side, divisor_override=1)
-        return near.mul_(spread(gradient / total)), None, None
 
 
 def _tile_side(
@@ -178,15 +106,13 @@ class Softened(TorchFunctionMode):
             if isinstance(func, SoftensItself):
                 return func(*args, width=self.width)
             if func in _KINKS and (kinks := _KINKS[func](*args[1:], **kwargs)):
-                return _SoftSlope.apply(x, kinks, self.width(x))
+                return SoftSlope.apply(x, kinks, self.width(x))
             if func in _POOLS and (side := _tile_side(*args, **kwargs)):
-                return _SoftPool.apply(x, side, self.width(x))
+                return SoftPool.apply(x, side, self.width(x))
             if func in _SOFTMAXES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
-                # A sharp gate has no slope toward the choices that it rejects; a warmer one has.
-                warm = func(x / hypot(1, span), *args[1:], **kwargs)
-                return func(x.detach(), *args[1:], **kwargs) + (warm - warm.detach())
+                return warmed(x, partial(_called, func, args[1:], kwargs), span)
             if func in _CURVES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
-                return _Chord.apply(x, partial(_curve, func, args[1:], kwargs), span)
+                return Chord.apply(x, partial(_called, func, args[1:], kwargs), span)
         return func(*args, **kwargs)
 
     def width(self, x: Tensor) -> float:
@@ -199,28 +125,23 @@ class Recorded(Softened):
     def __init__(self) -> None:
         super().__init__([1.0])
         self.inputs: list[Tensor] = []
-        self.curved = False
+        self.curves: list[int] = []  # the places of those that are not of ReLU's kind
 
     def __torch_function__(self, func: Callable, *rest: Any, **named: Any) -> Any:
-        self.curved |= func in _CURVES or func in _SOFTMAXES
-        return super().__torch_function__(func, *rest, **named)
+        before = len(self.inputs)
+        result = super().__torch_function__(func, *rest, **named)
+        if func in _CURVES or func in _SOFTMAXES:
+            self.curves += range(before, len(self.inputs))
+        return result
 
     def width(self, x: Tensor) -> float:
         self.inputs.append(x.detach().float())
         return super().width(x)
 
 
-def widths_between(before: Recorded, after: Recorded, scores: Tensor) -> list[float]:
-    """How far each layer moved. A unit counts by its own move, since most may hardly stir.
-
-    A layer of the scores' size keeps its true slope, which weighs one class against another.
-    """
+def widths_between(before: Recorded, after: Recorded) -> list[float]:
+    """How far each layer moved. A unit counts by its own move, since most may hardly stir."""
     if [x.shape for x in before.inputs] != [x.shape for x in after.inputs]:
         return []  # the model's path depends on its input
     moves = ((a - b).square_() for a, b in zip(after.inputs, before.inputs, strict=True))
-    return [
-        0.0
-        if m.numel() == scores.numel()
-        else float((m.square().sum() / m.sum()).sqrt().nan_to_num(0, 0, 0))
-        for m in moves
-    ]
+    return [float((m.square().sum() / m.sum()).sqrt().nan_to_num(0, 0, 0)) for m in moves]

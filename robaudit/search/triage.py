@@ -17,9 +17,9 @@ _ALIKE = 0.25
 _OPENING, _LEAST_LATE = 2, 0.02
 # A head start has taken some of that already: this share of its lead over the probe.
 _LEAD = 0.1
-# A gradient that promised more than the search has found marks ground that its steps overshoot.
+# A gradient that promised well over what the search has found marks ground that steps overshoot.
 # The shortfall counts this many times, as reach and as late gain.
-_UNMET = 4
+_USUAL, _UNMET = 1.1, 4
 _HOPE = 2.0  # a step is given the benefit of this many times its predicted gain
 
 
@@ -53,7 +53,7 @@ class Triage:
         reach = self.reach
         # Where nothing has moved there is no evidence of distance, so nothing is pruned.
         late = self.opening - self.margin + _LEAST_LATE * reach
-        unmet = _UNMET * (self.predicted - reach).clamp(min=0)
+        unmet = _UNMET * (self.predicted - _USUAL * reach).clamp(min=0)
         bar = torch.minimum(round.within * (reach + unmet), round.late * (late + unmet))
         bar += self.promise
         bar = torch.where(reach > 0, bar, inf)

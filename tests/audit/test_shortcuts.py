@@ -119,6 +119,16 @@ def test_a_softened_curve_keeps_its_values_and_has_the_slope_of_a_chord(layer):
         torch.testing.assert_close(torch.autograd.grad(outputs.sum(), x)[0], expected)
 
 
+def test_a_last_softmax_keeps_its_true_slope():
+    net = nn.Sequential(digit_net(), nn.Softmax(dim=1))
+    top = {"attacks": "quick", "postprocessing": [{"merge_classes": [[0, 1, 2], [3, 4], [5, 6]]}]}
+    plan = audit(
+        net, digits(8)[0], torch.arange(8) % 3, output="probabilities", epsilon=0.1, top=top
+    ).plan
+    *hidden, last = plan.widths[0]
+    assert all(hidden) and last == 0 and not plan.curved
+
+
 def test_jobs_that_share_a_forward_pass_get_their_own_gradients():
     classifier, (images, y) = Classifier(digit_net(), [], [], "logits", (0, 1)), digits(5)
     domain = Domain(torch.zeros(()), torch.ones(()))

@@ -10,7 +10,8 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from robaudit.gradients.fast.convolution import Convolution
 from robaudit.gradients.fast.kernels import finished
-from robaudit.gradients.soften import Kinks, SoftensItself, soft_slope
+from robaudit.gradients.slopes import Kinks, soft_slope
+from robaudit.gradients.soften import SoftensItself
 
 _through_relu = torch.ops.aten.threshold_backward.default
 _TAME = 1e20  # far enough from overflow

@@ -1,0 +1,88 @@
+"""Layers whose backward pass sees past kinks and saturation. The forward pass is unchanged.
+
+A unit that is off has no gradient, even where the perturbation could easily turn it on. Here its
+slope is spread over a width: the distance that a perturbation moves that layer.
+"""
+
+from collections.abc import Callable
+from math import hypot
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Slopes further out than this many widths would be denormal, which slows many CPUs severalfold.
+_FARTHEST = 30
+
+
+class Kinks(NamedTuple):
+    """A slope of one from `low` to `high`, and of `leak` below."""
+
+    low: float = 0.0
+    high: float | None = None
+    leak: float = 0.0
+
+
+def soft_slope(x: Tensor, kinks: Kinks, width: float) -> Tensor:
+    def gate(past: Tensor) -> Tensor:
+        return past.mul(1 / width).clamp_(min=-_FARTHEST).sigmoid_()
+
+    low, high, leak = kinks
+    slope = gate(x - low if low else x)
+    if high is not None:
+        slope *= gate(high - x)
+    return slope.mul_(1 - leak).add_(leak) if leak else slope
+
+
+class SoftSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kinks: Kinks, width: float) -> Tensor:
+        # Here rather than in the backward pass, because `x` is still in cache.
+        ctx.save_for_backward(soft_slope(x, kinks, width))
+        return F.leaky_relu(x, kinks.leak) if kinks.leak else x.clamp(kinks.low, kinks.high)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return gradients[0] * ctx.saved_tensors[0], None, None
+
+
+class Chord(torch.autograd.Function):
+    """Takes the slope of the chord that reaches `span` to either side."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, curve: Callable[[Tensor], Tensor], span: float) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            rise = curve(x.float() + span).sub_(curve(x.float() - span))
+        ctx.save_for_backward(rise.div_(2 * span).to(x.dtype))
+        return curve(x.clone())
+
+    backward = SoftSlope.backward
+
+
+class SoftPool(torch.autograd.Function):
+    """Shares each window's gradient among the elements that are nearly its maximum."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, side: int, width: float) -> Tensor:
+        top = F.max_pool2d(x, side)
+        ctx.save_for_backward(x, top)
+        ctx.side, ctx.width = side, width
+        return top
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        (gradient,), (x, top) = gradients, ctx.saved_tensors
+
+        def spread(values: Tensor) -> Tensor:
+            return F.interpolate(values, scale_factor=ctx.side)
+
+        near = (x - spread(top)).div_(ctx.width).clamp_(min=-_FARTHEST).exp_()
+        total = F.avg_pool2d(near, ctx.side, divisor_override=1)
+        return near.mul_(spread(gradient / total)), None, None
+
+
+def warmed(x: Tensor, softmax: Callable[[Tensor], Tensor], span: float) -> Tensor:
+    """A sharp gate has no slope toward the choices that it rejects; a warmer one has."""
+    warm = softmax(x / hypot(1, span))
+    return softmax(x.detach()) + (warm - warm.detach())
