@@ -29,8 +29,8 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
     gradient = witnesses.reading.gradient
     clean, scores = recorded(region.origin)
     # A curve that makes the scores keeps its true slope, which weighs one class against another.
-    last = len(clean.inputs) - 1 if witnesses.plan.kind == "probabilities" else None
-    final = [at for at in clean.curves if at == last or clean.inputs[at].numel() == scores.numel()]
+    last = clean.curves[-1:] if witnesses.plan.kind == "probabilities" else []
+    final = [at for at in clean.curves if at in last or clean.inputs[at].numel() == scores.numel()]
     witnesses.plan.curved = clean.curves != final or not clean.inputs
     # Softening is out of place, which changes a model that counts on editing in place.
     if witnesses.plan.draws == 1 and differ(centred(witnesses.clean_scores), centred(scores), 0.05):

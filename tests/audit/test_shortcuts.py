@@ -122,11 +122,10 @@ def test_a_softened_curve_keeps_its_values_and_has_the_slope_of_a_chord(layer):
 def test_a_last_softmax_keeps_its_true_slope():
     net = nn.Sequential(digit_net(), nn.Softmax(dim=1))
     top = {"attacks": "quick", "postprocessing": [{"merge_classes": [[0, 1, 2], [3, 4], [5, 6]]}]}
-    plan = audit(
-        net, digits(8)[0], torch.arange(8) % 3, output="probabilities", epsilon=0.1, top=top
-    ).plan
-    *hidden, last = plan.widths[0]
-    assert all(hidden) and last == 0 and not plan.curved
+    data = digits(8)[0], torch.arange(8) % 3
+    plan = audit(net, *data, output="probabilities", epsilon=0.1, top=top).plan
+    assert [bool(width) for width in plan.widths[0][:4]] == [True, True, True, False]
+    assert not plan.curved
 
 
 def test_jobs_that_share_a_forward_pass_get_their_own_gradients():
