@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from robaudit.attacks import cascade
+from robaudit.attacks.apgd import Apgd
 from robaudit.attacks.base import Round
 from robaudit.results.plan import Plan
 
@@ -29,6 +30,8 @@ def schedule(
         rounds += cascade.SCATTERED
     if plan.affine and aimed is not None:
         rounds += (cascade.EXACT,)
+    if plan.periodic and not plan.jitter and aimed is not None:  # a ripple is averaged out instead
+        rounds += tuple(Apgd().rounds())
     if plan.jumps and aimed is not None:
         rounds += cascade.OVER_JUMPS
     if "gradient_unusable" in plan.distrust:

@@ -12,7 +12,7 @@ from robaudit.gradients.tape import Tape
 # Every operation is known, so only rounding stands between such a trace's gradient and the truth.
 _LIMIT_FOR_A_WHOLE_TRACE = 0.7
 _USELESS = 0.5  # an error at which a gradient no longer describes a step of that length
-_MISLEADING = 0.6  # over a quarter of a step; honest models stay under it, however rugged
+_MISLEADING = 0.6  # over a quarter of a step; rugged but honest models reach about 0.45
 _JITTER = 0.5
 
 

@@ -32,6 +32,7 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
     last = clean.curves[-1:] if witnesses.plan.kind == "probabilities" else []
     final = [at for at in clean.curves if at in last or clean.inputs[at].numel() == scores.numel()]
     witnesses.plan.curved = clean.curves != final or not clean.inputs
+    witnesses.plan.periodic = clean.periodic
     # Softening is out of place, which changes a model that counts on editing in place.
     if witnesses.plan.draws == 1 and differ(centred(witnesses.clean_scores), centred(scores), 0.05):
         return

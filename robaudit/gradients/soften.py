@@ -17,6 +17,17 @@ aten = torch.ops.aten
 _SHORTEST_CHORD = 0.05  # the curves bend over about 1, so a shorter one is their tangent
 
 
+def _forms(names: str) -> set[Callable]:
+    """Every way in which a model or a trace may call those functions."""
+    return {
+        getattr(form, "default", form)
+        for name in names.split()
+        for home in (F, torch, Tensor, aten)
+        for suffix in ("", "_")
+        if (form := getattr(home, name + suffix, None))
+    }
+
+
 def _relu(inplace: bool = False) -> Kinks:
     return Kinks()
 
@@ -47,18 +58,11 @@ _KINKS: dict[Callable, Callable[..., Kinks | None]] = {
     **dict.fromkeys([F.leaky_relu, aten.leaky_relu.default], _leaky_relu),
     **dict.fromkeys([F.hardtanh, aten.hardtanh.default, aten.hardtanh_.default], _hardtanh),
 }
-# Other functions of one element, in every form that a model or a trace may call them.
-_CURVE_NAMES = (
+_CURVES = _forms(
     "sigmoid tanh hardsigmoid softsign erf atan abs gelu silu elu selu celu softplus mish "
     "hardswish prelu"
 )
-_CURVES = {
-    getattr(form, "default", form)
-    for name in _CURVE_NAMES.split()
-    for home in (F, torch, Tensor, aten)
-    for suffix in ("", "_")
-    if (form := getattr(home, name + suffix, None))
-}
+_WAVES = _forms("sin cos")
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax, aten.softmax.int, aten._softmax.default)
 _POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default)
 
@@ -126,10 +130,12 @@ class Recorded(Softened):
         super().__init__([1.0])
         self.inputs: list[Tensor] = []
         self.curves: list[int] = []  # the places of those that are not of ReLU's kind
+        self.periodic = False  # whether it takes a sine of what the input moves
 
     def __torch_function__(self, func: Callable, *rest: Any, **named: Any) -> Any:
         before = len(self.inputs)
         result = super().__torch_function__(func, *rest, **named)
+        self.periodic |= func in _WAVES and result.requires_grad
         if func in _CURVES or func in _SOFTMAXES:
             self.curves += range(before, len(self.inputs))
         return result

@@ -23,6 +23,7 @@ class Plan(Struct, kw_only=True):
     noise: float = 0.0  # how far bfloat16 moves a margin, over the spread of the scores
     affine: bool = False
     curved: bool = False  # its activations are not, or not all, of ReLU's kind
+    periodic: bool = False  # a near hollow says nothing of the next one
     rugged: bool = False  # descents keep gaining long after their first step
     jumps: bool = False  # the outputs have steps, which no gradient shows
     sparse: bool = False  # the norm makes each choice of a few elements a local optimum

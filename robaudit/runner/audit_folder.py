@@ -35,9 +35,8 @@ class AuditFolder:
         self.unsaved = 0  # counterexamples that earlier commands did not keep
         self._gallery: list[int] = []
         self.count_time_from(perf_counter())
-        kept = (
-            file for file in self._counterexamples() if file.stat().st_size
-        )  # a crash empties some
+        # A power cut can leave empty files.
+        kept = (file for file in self._counterexamples() if file.stat().st_size)
         files = {f"{store.COUNTEREXAMPLES}/{file.name}" for file in kept}
         for record in store.read_records(path, _Stored):
             if self.finished or record.id != samples.ids[self.done]:

@@ -50,11 +50,9 @@ class Replay:
     def _same_verdicts(self, path: Path, plan: Plan) -> bool:
         """Whether a predicate in the user's code rules on the stored outputs as it did."""
         threat, names = self.subject.auditor.threat, self.subject.samples.class_names
-        records = islice(
-            store.read_records(path, Record), _RULED_AGAIN * bool(threat.code_digest())
-        )
+        records = islice(store.read_records(path, Record), _RULED_AGAIN)
         ruled = [r for r in records if r.outcome in ("clean_failure", "broken", "unbroken")]
-        if not ruled:
+        if not (ruled and threat.code_digest()):
             return True
         labels = torch.tensor([r.label for r in ruled])
         outputs = torch.tensor([r.final.outputs for r in ruled])

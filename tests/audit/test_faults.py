@@ -169,6 +169,19 @@ def test_a_steep_ramp_is_no_jump():
     assert not audit(Wrapped(net, lambda net, x: net((x * 30).sin())), x, y, epsilon=0.1).plan.jumps
 
 
+def test_periodic_features_fare_no_better_than_under_apgd():
+    torch.manual_seed(0)
+    net, x = nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 3)), torch.rand(60, 8)
+    net[0].weight.data = 30 * torch.randn(64, 1) * torch.eye(8).repeat(8, 1)
+    waves = Wrapped(net, lambda net, x: net[1](net[0](x).sin()))
+    standard, apgd = (
+        audit(waves, x, waves(x).argmax(dim=1), norm="l1", epsilon=0.03, top={"attacks": attacks})
+        for attacks in ("standard", ["apgd"])
+    )
+    assert "apgd" in standard.subject.auditor.audit(range(4), standard.plan)[0].costs
+    assert 0 < standard.count("unbroken") <= apgd.count("unbroken")
+
+
 def test_saturated_units_hide_no_success():
     """Each unit is flat at the clean input, and turns over within the ball."""
     torch.manual_seed(0)
