@@ -16,6 +16,7 @@ from robaudit.data import InMemory
 from robaudit.document import Document
 from robaudit.errors import InputError
 from robaudit.fields import Section
+from robaudit.paths import typed_path
 from robaudit.runner.run import Result, Watcher, execute
 from robaudit.spec import Spec
 from robaudit.spec_file import read_spec, spec_from_mapping
@@ -30,7 +31,7 @@ def run_spec(spec: str | Path | Keys, *, out: str | Path | None = None) -> Resul
     """
     if isinstance(spec, Mapping):
         return _run(lambda: spec_from_mapping(spec, Path()), out, "spec", "run_spec(...)")
-    path = Path(spec).expanduser()
+    path = typed_path(Path(spec))
     return _run(lambda: read_spec(path), out, path.stem, f"run_spec({str(path)!r})", path)
 
 
@@ -76,7 +77,7 @@ def _run(
     read: Callable[[], Spec], out: str | Path | None, name: str, call: str, path: Path | None = None
 ) -> Result:
     with _undisturbed():
-        folder = Path(out or Path("runs", name)).expanduser()
+        folder = typed_path(Path(out or Path("runs", name)))
         result = execute(read, folder, command=f"robaudit.{call}", spec_path=path, watcher=_Log())
     if all(audit.error for audit in result.run.audits):
         raise InputError(result.run.audits[0].error)

@@ -49,7 +49,8 @@ def refuse_foreign(path: Path) -> None:
     known = (path / store.MANIFEST).exists() and store.read_manifest(path)
     for name, mark in reports.FILES.items():
         with suppress(FileNotFoundError), (path / name).open("rb") as file:
-            if (start := file.read(1024)) and not (known and mark in start):
+            start = file.read(1024)  # a power cut can leave one of ours empty
+            if not known or (start and mark not in start):
                 raise InputError(
                     f"robaudit did not write {path / name}; move it, or choose another --out"
                 )

@@ -111,6 +111,12 @@ def test_a_model_in_memory_is_audited_afresh_on_every_call(tmp_path):
     assert len(list(tmp_path.glob("earlier/Guarded-*"))) == 1
 
 
+def test_a_tilde_that_names_no_home_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    robaudit.audit_model(Net(), labelled(), out="~draft-run", **ASKED)
+    assert (tmp_path / "~draft-run" / "summary.json").exists()
+
+
 def test_a_missed_gate_is_a_verdict_and_a_mistake_is_an_error(tmp_path):
     gate, options = {"min_robust_accuracy": 1}, {"draw": SAMPLES // 2}
     summary = robaudit.audit_model(

@@ -174,6 +174,11 @@ def test_a_folder_with_a_foreign_report_is_refused(project, name):
     assert (project.path / name).read_text() == "{}"
 
 
+def test_an_empty_report_outside_a_run_folder_is_foreign_too(project):
+    (project.path / "junit.xml").touch()
+    assert "did not write" in project.run("--out", ".", expect=2).err
+
+
 def test_a_report_that_another_tool_replaced_is_left_alone(project):
     project.run()
     (project.out / "junit.xml").write_text('<testsuites name="pytest"/>')
