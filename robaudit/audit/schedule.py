@@ -1,6 +1,6 @@
 """The rounds that a plan makes of those that the spec asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from robaudit.attacks import cascade
@@ -26,16 +26,21 @@ def schedule(
         rounds = cascade.patient(rounds, patience)
     elif plan.curved:  # then a few steps say less of what more would find
         rounds = tuple(replace(round, within=round.within * _CURVED) for round in rounds)
-    if plan.sparse and aimed is not None:
-        rounds += cascade.SCATTERED
-    if plan.affine and aimed is not None:
-        rounds += (cascade.EXACT,)
-    if plan.periodic and not plan.jitter and aimed is not None:  # a ripple is averaged out instead
-        rounds += tuple(Apgd().rounds())
-    if plan.jumps and aimed is not None:
-        rounds += cascade.OVER_JUMPS
+    if aimed is not None:
+        rounds += tuple(_extensions(plan))
     if "gradient_unusable" in plan.distrust:
         return (*rounds, cascade.FIRST_ESTIMATE, *cascade.FROM_OUTPUTS)
     if not wary:
         return rounds
     return rounds + cascade.WITHOUT_GRADIENTS + (() if aimed is None else cascade.FAR_CLASSES)
+
+
+def _extensions(plan: Plan) -> Iterator[Round]:
+    if plan.sparse:
+        yield from cascade.SCATTERED
+    if plan.affine:
+        yield cascade.EXACT
+    if plan.periodic and not plan.jitter:  # a ripple is averaged out instead
+        yield from Apgd().rounds()
+    if plan.jumps:
+        yield from cascade.OVER_JUMPS

@@ -120,8 +120,7 @@ class ShardAudit:
         if not region.radius:
             return advance(1)
         oracles = rig.oracles(region, plan.widths[level] if plan.widths else (), traced=repairing)
-        clean = ledger.subjects.clean
-        ledger.triage.predicted = clean.gain(region.best_step(clean.gradient)).nan_to_num(0)
+        ledger.triage.predicted = ledger.subjects.clean.best_gain(region).nan_to_num(0)
         warm = ledger.triage.probed is not None
         rounds = schedule(self.rounds, plan, plan.wary or repairing, warm)
         by_class = ledger.triage.lowest.shape[1] > 1

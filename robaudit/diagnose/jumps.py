@@ -19,8 +19,7 @@ def check_for_jumps(witnesses: Witnesses) -> None:
     region, reading, goal = witnesses.region, witnesses.reading, witnesses.goal
     chance = Chance(witnesses.seed, witnesses.names, "line")
     corner = chance.signs(region.origin.shape[1], like=region.origin) * region.spread
-    gain = reading.gain(region.best_step(reading.gradient))
-    least = torch.maximum(_OF_A_STEP * gain, _OF_THE_UNIT * goal.unit)
+    least = torch.maximum(_OF_A_STEP * reading.best_gain(region), _OF_THE_UNIT * goal.unit)
     rows = torch.arange(len(witnesses), device=corner.device).repeat_interleave(_SEGMENTS + 1)
     marks = torch.arange(_SEGMENTS + 1, device=corner.device)
     start, length = -torch.ones_like(corner[:, :1]), 2 / _SEGMENTS

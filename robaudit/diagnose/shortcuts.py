@@ -58,8 +58,8 @@ def choose_copy(witnesses: Witnesses, precision: str, sizes: Sizes, epsilon: flo
     worth = precision == "auto" and prefers_bfloat16(sizes.device, sizes.products, sizes.written)
     if not (worth or precision == "bfloat16"):
         return
-    noise, reading = _noise(witnesses, "bfloat16", share=0.05, cosine=0.8), witnesses.reading
-    gain = reading.gain(replace(witnesses.region, radius=epsilon).best_step(reading.gradient))
+    noise = _noise(witnesses, "bfloat16", share=0.05, cosine=0.8)
+    gain = witnesses.reading.best_gain(replace(witnesses.region, radius=epsilon))
     if noise is not None and (not worth or noise.max() <= _MOST_NOISE * gain.median()):
         plan.copy, plan.noise = "bfloat16", float((noise / witnesses.goal.unit).max())
 

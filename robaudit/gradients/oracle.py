@@ -15,7 +15,7 @@ from robaudit.results.records import Passes
 from robaudit.rows import Rows
 from robaudit.threat.goal import Goal
 from robaudit.threat.predicates.base import Case
-from robaudit.threat.region import Space
+from robaudit.threat.region import Region, Space
 
 _JITTER_DRAWS = 16
 PLAIN = nullcontext()
@@ -38,6 +38,10 @@ class Reading(Rows):
     def gain(self, step: Tensor) -> Tensor:
         """What the gradient predicts that `step` adds to the drive."""
         return torch.linalg.vecdot(step, self.gradient) * self.size
+
+    def best_gain(self, region: Region) -> Tensor:
+        """The same, for the best step that `region` allows."""
+        return self.gain(region.best_step(self.gradient))
 
     def with_gradient(self, gradient: Tensor, unit: Tensor) -> Self:
         """`gradient` is that of the drive over `unit`."""

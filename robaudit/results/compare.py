@@ -87,6 +87,7 @@ class Baseline:
     def __init__(self, path: Path, out: Path | None = None) -> None:
         self.path, self.out = path, out
         self._best: dict[float, StoredAudit] = {}
+        self._latest: dict[float, tuple[StoredAudit, Tally]] = {}
 
     @cached_property
     def audits(self) -> list[StoredAudit]:
@@ -111,13 +112,19 @@ class Baseline:
             self._best[epsilon] = max(audits, key=lambda audit: _whole(audit).counts.at_best)
         return self._best[epsilon]
 
+    def _tally(self, audit: StoredAudit) -> Tally:
+        """Many checkpoints share one counterpart, so the latest at each epsilon is kept."""
+        if audit.epsilon not in self._latest or self._latest[audit.epsilon][0] is not audit:
+            self._latest[audit.epsilon] = audit, _whole(audit)
+        return self._latest[audit.epsilon][1]
+
     def match(
         self, name: str, epsilon: float, digests: dict[str, str], spec: dict[str, Any]
     ) -> tuple[str, Tally]:
         """For the gate, the counterpart must have asked the same of the same samples."""
         try:
             audit = self.counterpart(name, epsilon)
-            tally = _whole(audit) if audit and not audit.error else None
+            tally = self._tally(audit) if audit and not audit.error else None
         except InputError as error:
             raise InputError(f"gate.baseline: {error}") from None
         problems = [f"it has no finished audit at threat.epsilon {epsilon:g}"]

@@ -50,9 +50,11 @@ class Replay:
     def _same_verdicts(self, path: Path, plan: Plan) -> bool:
         """Whether a predicate in the user's code rules on the stored outputs as it did."""
         threat, names = self.subject.auditor.threat, self.subject.samples.class_names
+        if not threat.code_digest():
+            return True
         records = islice(store.read_records(path, Record), _RULED_AGAIN)
         ruled = [r for r in records if r.outcome in ("clean_failure", "broken", "unbroken")]
-        if not (ruled and threat.code_digest()):
+        if not ruled:
             return True
         labels = torch.tensor([r.label for r in ruled])
         outputs = torch.tensor([r.final.outputs for r in ruled])
