@@ -25,6 +25,8 @@ def strict_arithmetic(model: nn.Module, device: torch.device) -> Iterator[None]:
         ):
             undo.callback(setattr, owner, key, getattr(owner, key))
             setattr(owner, key, value)
+        # What TorchScript fuses, a trace cannot see.
+        undo.enter_context(torch.jit.optimized_execution(False))
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
         yield

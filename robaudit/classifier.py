@@ -42,6 +42,7 @@ class Classifier(nn.Module):
         self.output = output
         self.passes = Passes()
         self.rounds = any(isinstance(step, Rounding) for step in preprocessing)
+        self.scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in net.modules())
         self.smooth = False  # whether rounding steps run their surrogate in the forward pass too
         self._tried = False
         self.postprocessing = tuple(postprocessing)

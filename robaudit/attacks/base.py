@@ -42,6 +42,29 @@ class Attack(ABC):
 
 
 @dataclass(frozen=True)
+class Greedy(Attack):
+    """Varies each row's best point, by outputs alone. `start` rolls its `dice` for every step."""
+
+    needs_gradient = False
+
+    @abstractmethod
+    def vary(self, index: int, best: Tensor, dice: Tensor, region: Region) -> Tensor: ...
+
+    def step(
+        self, index: int, delta: Tensor, reading: Reading, state: State, region: Region
+    ) -> tuple[Tensor, State]:
+        drive = reading.drive[:, None].nan_to_num(-inf)
+        if index:
+            delta = delta.where(drive >= state["drive"], state["best"])
+            drive = drive.maximum(state["drive"])
+        proposed = self.vary(index, delta, state["dice"][:, index], region)
+        return proposed, state | {"best": delta, "drive": drive}
+
+    def blur(self, index: int) -> float:
+        return 0.01
+
+
+@dataclass(frozen=True)
 class Round:
     """One attack, on the samples that are still in reach."""
 
@@ -51,6 +74,7 @@ class Round:
     ways: int = 0  # up to this many jobs a sample, each with its own way; 0: one, for the nearest
     restarts: int = 1  # jobs for each way, side by side
     estimated: bool = False  # whether its gradients come from outputs alone
+    guided: bool = False  # its ways are those of the default predicate, whatever the threat's is
     survey: bool = False  # a sample with one way in reach gets jobs for the far ones too
     enough: float = inf  # skip a way on which this many rounds in a row have ended alike
     late: float = inf  # as `within`, but over the margin removed since the first two rounds

@@ -2,15 +2,14 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from math import inf, prod, sqrt
+from math import prod, sqrt
 
 import torch
 from torch import Tensor
 
-from robaudit.attacks.base import Attack, Round, Stage, State
+from robaudit.attacks.base import Greedy, Round, Stage, State
 from robaudit.attacks.pgd import Restarts, Steps
 from robaudit.chance import Chance
-from robaudit.gradients.oracle import Reading
 from robaudit.threat.region import Region
 
 # The window's area halves after each of these shares of the queries.
@@ -19,13 +18,9 @@ _MOST_CHANNELS = 4
 
 
 @dataclass(frozen=True)
-class RandomWindows(Attack):
+class RandomWindows(Greedy):
     area: float = 0.8
     resume: bool = False  # from the closest point so far, rather than from stripes
-    needs_gradient = False
-
-    def blur(self, index: int) -> float:
-        return 0.01
 
     def start(self, region: Region, closest: Tensor, chance: Chance) -> tuple[Tensor, State]:
         channels, height, width = _as_image(region.space.shape)
@@ -34,22 +29,14 @@ class RandomWindows(Attack):
         dice, stripes = dice.split([self.steps * each, channels * width], dim=1)
         stripes = _signs(stripes).reshape(-1, channels, 1, width).expand(-1, -1, height, -1)
         delta = closest if self.resume else stripes.flatten(1) * region.spread
-        lowest = torch.full((len(delta), 1), -inf, dtype=torch.float64, device=delta.device)
-        return delta, {"dice": dice.reshape(-1, self.steps, each), "best": delta, "drive": lowest}
+        return delta, {"dice": dice.reshape(-1, self.steps, each)}
 
-    def step(
-        self, index: int, delta: Tensor, reading: Reading, state: State, region: Region
-    ) -> tuple[Tensor, State]:
-        drive = reading.drive[:, None]
-        kept = drive >= state["drive"]
-        best = torch.where(kept, delta, state["best"])
-        state = state | {"best": best, "drive": torch.where(kept, drive, state["drive"])}
-
+    def vary(self, index: int, best: Tensor, dice: Tensor, region: Region) -> Tensor:
         channels, height, width = _as_image(region.space.shape)
         area = self.area / 2 ** bisect_left(_HALVINGS, index / self.steps)
         tall = max(1, round(sqrt(area) * height))
         wide = min(width, max(1, round(area * height * width / tall)))
-        top, left, luck, colour = state["dice"][:, index].split([1, 1, 1, channels], dim=1)
+        top, left, luck, colour = dice.split([1, 1, 1, channels], dim=1)
         window = (
             _span(top, tall, height)[:, None, :, None] * _span(left, wide, width)[:, None, None]
         )
@@ -62,7 +49,7 @@ class RandomWindows(Attack):
             return best.view(-1, channels, height, width).lerp(paint, window).flatten(1)
 
         unchanged = (painted(paint).clamp_(*region.room) - best).abs_().amax(dim=1) == 0
-        return painted(paint * (1 - 2 * unchanged.view(-1, 1, 1, 1))), state
+        return painted(paint * (1 - 2 * unchanged.view(-1, 1, 1, 1)))
 
 
 class Square(Stage):

@@ -71,7 +71,7 @@ class Auditor:
             domain = replace(self.samples.domain, whole=None)
             pool = self._region(inputs, Space(inputs.shape[1:], domain, Float(), self.device))
             codes = examine(rig, pool, self.threat, self.seed, sizes, self.precision)
-            plan.batch_size = rig.batches.size
+            plan.batch_size, plan.whole = rig.batches.size, self.samples.domain.whole is not None
             steps = 3 + sum(round.effort for round in schedule(self.rounds, plan, plan.wary))
             plan.shard_size = sizes.shard(plan, steps * min(3, len(self.threat.epsilons)))
             self._size_batches(rig)

@@ -20,8 +20,9 @@ def schedule(
     rounds = cascade.with_head_start(tuple(asked)) if warm else tuple(asked)
     # Only attacks that go class by class are extended: a plain PGD stays what it was asked to be.
     aimed = next((at for at, round in enumerate(rounds) if round.ways), None)
-    if plan.rugged and aimed is not None:
-        rounds = rounds[:aimed] + cascade.LONG_WALKS + rounds[aimed:]
+    if aimed is not None:
+        early = cascade.GUIDED * plan.guided + cascade.LONG_WALKS * plan.rugged
+        rounds = rounds[:aimed] + early + rounds[aimed:]
     if (patience := max(plan.patience, _WARY if wary else 1)) > 1:
         rounds = cascade.patient(rounds, patience)
     elif plan.curved:  # then a few steps say less of what more would find
@@ -38,9 +39,13 @@ def schedule(
 def _extensions(plan: Plan) -> Iterator[Round]:
     if plan.sparse:
         yield from cascade.SCATTERED
+    if plan.narrow:
+        yield from cascade.DOWN_RAVINES
+    if plan.whole:
+        yield cascade.between_whole_numbers(plan.blocks)
     if plan.affine:
         yield cascade.EXACT
-    if plan.periodic and not plan.jitter:  # a ripple is averaged out instead
+    if (plan.periodic or plan.narrow) and not plan.jitter:  # a ripple is averaged out instead
         yield from Apgd().rounds()
     if plan.jumps:
-        yield from cascade.OVER_JUMPS
+        yield from cascade.over_jumps(plan.blocks)

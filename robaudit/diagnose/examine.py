@@ -34,11 +34,12 @@ def examine(
         shortcuts.choose_copy(witnesses, precision, sizes, min(filter(None, threat.epsilons)))
         shortcuts.check_affine(witnesses)
         repair.check_at_scale(witnesses)
-        check_for_jumps(witnesses)
+        check_for_jumps(witnesses, sizes.segments)
         post_sentinel(witnesses)
     case = witnesses.goal.case
     case = replace(case, targets=case.labels) if threat.targeted else case
     plan.patience = threat.predicate.patience(witnesses.clean, case)
+    plan.guided = threat.predicate.hides_classes(witnesses.clean, case)
     plan.sparse = threat.norm.is_sparse
     return witnesses.codes
 

@@ -1,39 +1,56 @@
 """Finds steps in a model's outputs, such as bins and hard gates make. No gradient shows them."""
 
+from math import ceil, log
+
 import torch
 from torch import Tensor
 
 from robaudit.chance import Chance
-from robaudit.diagnose.differences import without_rounding
+from robaudit.diagnose import differences
 from robaudit.diagnose.witnesses import Witnesses
 
 _SEGMENTS, _ZOOMS = 12, 4
+_NARROWING = _SEGMENTS / 3  # a zoom takes the stretch on either side too, lest a jump lie at an end
 # A jump matters above both: a share of what one step gains, and of the scores' spread.
 _OF_A_STEP, _OF_THE_UNIT = 0.1, 1e-3
 
 
-def check_for_jumps(witnesses: Witnesses) -> None:
-    """Walks a line through each ball, zooming in on its oddest stretch. Only a jump stays odd."""
-    if witnesses.plan.draws > 1:
+def check_for_jumps(witnesses: Witnesses, segments: int) -> None:
+    """A model that decides may have thresholds that no witness is near.
+
+    So its lines also run across the whole domain, in that many `segments`.
+    """
+    plan, region = witnesses.plan, witnesses.region
+    if plan.draws > 1:
         return
-    region, reading, goal = witnesses.region, witnesses.reading, witnesses.goal
+    scale = differences.scale(region)
+    with differences.without_rounding(witnesses.rig.classifier):
+        plan.jumps = _crosses_a_jump(witnesses, scale.sign() * region.spread, _SEGMENTS) or (
+            plan.decides and _crosses_a_jump(witnesses, scale, segments)
+        )
+    if plan.jumps:
+        witnesses.report("outputs_jump", wary=True)
+
+
+def _crosses_a_jump(witnesses: Witnesses, reach: Tensor, segments: int) -> bool:
+    """Walks a line through each witness, and zooms in on its oddest stretch. A jump stays odd."""
+    region, goal, oracle = witnesses.region, witnesses.goal, witnesses.oracles().exact
     chance = Chance(witnesses.seed, witnesses.names, "line")
-    corner = chance.signs(region.origin.shape[1], like=region.origin) * region.spread
-    least = torch.maximum(_OF_A_STEP * reading.best_gain(region), _OF_THE_UNIT * goal.unit)
-    rows = torch.arange(len(witnesses), device=corner.device).repeat_interleave(_SEGMENTS + 1)
-    marks = torch.arange(_SEGMENTS + 1, device=corner.device)
-    start, length = -torch.ones_like(corner[:, :1]), 2 / _SEGMENTS
-    for _ in range(_ZOOMS):
-        delta = region[rows].project(corner[rows] * (start + length * marks).view(-1, 1))
-        with without_rounding(witnesses.rig.classifier):
-            heard = witnesses.oracles().exact.look(region.origin[rows] + delta, goal[rows])
+    corner = chance.signs(region.origin.shape[1], like=region.origin) * reach
+    gain = witnesses.reading.best_gain(region)
+    least = torch.maximum(_OF_A_STEP * gain, _OF_THE_UNIT * goal.unit)
+    coarser = float(reach.max()) / segments / (region.spread / _SEGMENTS)
+    start, length = -torch.ones_like(corner[:, :1]), 2 / segments
+    for _ in range(_ZOOMS + ceil(log(max(coarser, 1), _NARROWING))):
+        rows = torch.arange(len(witnesses), device=corner.device).repeat_interleave(segments + 1)
+        along = start + length * torch.arange(segments + 1, device=corner.device)
+        points = torch.addcmul(region.origin[rows], corner[rows], along.view(-1, 1))
+        heard = oracle.look(points.clamp_(region.space.low, region.space.high), goal[rows])
         size, place = _spikes(heard.drive.view(len(witnesses), -1).diff()).max(dim=1)
         if not (size > least).any():
-            return
-        # With the stretch on either side, so that the jump cannot lie at an end of the next line.
-        start, length = start + length * place[:, None], 3 * length / _SEGMENTS
-    witnesses.plan.jumps = True
-    witnesses.report("outputs_jump", wary=True)
+            return False
+        start, length, segments = start + length * place[:, None], length / _NARROWING, _SEGMENTS
+    return True
 
 
 def _spikes(rises: Tensor) -> Tensor:

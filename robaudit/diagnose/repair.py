@@ -26,7 +26,9 @@ def choose_gradient(witnesses: Witnesses, ordinal: bool) -> None:
         # A predicate on values can go by the logits only where a softmax made the outputs.
         if outputs.are_probabilities(tape.output) or (distorted and ordinal):
             plan.tap = tap
-        plan.error_limit = _LIMIT_FOR_A_WHOLE_TRACE if _is_whole(tape, witnesses) else SOUND
+        whole = _is_whole(tape, witnesses)
+        plan.error_limit = _LIMIT_FOR_A_WHOLE_TRACE if whole else SOUND
+        plan.decides, plan.narrow = tape.decides() or not whole, tape.is_steep()
         if distorted and plan.tap:
             plan.gradient, traced = "traced", rig.traced(region.space)
             witnesses.report("outputs_saturated")
@@ -42,6 +44,9 @@ def check_at_scale(witnesses: Witnesses) -> None:
     """A gradient can be exact, and still say nothing about a step as long as an attack's."""
     plan, region = witnesses.plan, witnesses.region
     if plan.draws > 1 or witnesses.rig.classifier.rounds:
+        return
+    # Ravines fail this check too, and noise would only blur their floors.
+    if plan.narrow and not (plan.periodic or plan.decides):
         return
     spread = differences.scale(region).sign() * region.spread
 

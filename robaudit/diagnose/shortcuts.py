@@ -32,7 +32,7 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
     last = clean.curves[-1:] if witnesses.plan.kind == "probabilities" else []
     final = [at for at in clean.curves if at in last or clean.inputs[at].numel() == scores.numel()]
     witnesses.plan.curved = clean.curves != final or not clean.inputs
-    witnesses.plan.periodic = clean.periodic
+    witnesses.plan.periodic, witnesses.waves = bool(clean.waves), clean.waves
     # Softening is out of place, which changes a model that counts on editing in place.
     if witnesses.plan.draws == 1 and differ(centred(witnesses.clean_scores), centred(scores), 0.05):
         return
@@ -45,8 +45,8 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
 
 def choose_copy(witnesses: Witnesses, precision: str, sizes: Sizes, epsilon: float) -> None:
     """`epsilon` is the smallest that is searched."""
-    plan = witnesses.plan
-    if precision == "original" or plan.gradient != "native" or plan.draws > 1:
+    plan, scripted = witnesses.plan, witnesses.rig.classifier.scripted
+    if precision == "original" or plan.gradient != "native" or plan.draws > 1 or scripted:
         return
     # A trace can misread a model, and torch's kernels can change; the rest is still worth having.
     for plan.kernels in (True, False):

@@ -30,6 +30,7 @@ class Witnesses:
     def __init__(self, rig: Rig, region: Region, clean: Tensor, seed: int) -> None:
         self.rig, self.plan, self.region, self.clean, self.seed = rig, rig.plan, region, clean, seed
         self.codes: list[str] = []
+        self.waves: list[int] = []  # their places among the softened layers
         self.names = [str(row) for row in range(len(clean))]
         self.points = differences.inside(region, Chance(seed, self.names, "point"))
         if self.plan.kind == "logits" and outputs.are_probabilities(clean):
@@ -57,7 +58,9 @@ class Witnesses:
         return self.oracles().exact.read(self.points, self.goal)
 
     def oracles(self) -> Oracles:
-        return self.rig.oracles(self.region, self.plan.widths[-1] if self.plan.widths else ())
+        """No wave is damped, so that the checks see a ripple as it is."""
+        widths = enumerate(self.plan.widths[-1] if self.plan.widths else ())
+        return self.rig.oracles(self.region, [w * (at not in self.waves) for at, w in widths])
 
     def outputs(self, points: Tensor) -> Tensor:
         return self.rig.judge.outputs(self.region.space.unflatten(points))

@@ -5,7 +5,7 @@ slope is spread over a width: the distance that a perturbation moves that layer.
 """
 
 from collections.abc import Callable
-from math import hypot
+from math import exp, hypot
 from typing import Any, NamedTuple
 
 import torch
@@ -80,6 +80,12 @@ class SoftPool(torch.autograd.Function):
         near = (x - spread(top)).div_(ctx.width).clamp_(min=-_FARTHEST).exp_()
         total = F.avg_pool2d(near, ctx.side, divisor_override=1)
         return near.mul_(spread(gradient / total)), None, None
+
+
+def damped(x: Tensor, wave: Callable[[Tensor], Tensor], span: float) -> Tensor:
+    """A wave much shorter than `span` is a ripple, whose slope says nothing of a step."""
+    slope = exp(-(span**2) / 8)
+    return wave(x.detach() + slope * (x - x.detach()))
 
 
 def warmed(x: Tensor, softmax: Callable[[Tensor], Tensor], span: float) -> Tensor:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robaudit.gradients.slopes import Chord, Kinks, SoftPool, SoftSlope, warmed
+from robaudit.gradients.slopes import Chord, Kinks, SoftPool, SoftSlope, damped, warmed
 
 aten = torch.ops.aten
 
@@ -64,7 +64,8 @@ _CURVES = _forms(
 )
 _WAVES = _forms("sin cos")
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax, aten.softmax.int, aten._softmax.default)
-_POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default)
+_INDEXED_POOL = aten.max_pool2d_with_indices.default  # as a trace has it
+_POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default, _INDEXED_POOL)
 
 
 def _called(func: Callable, args: tuple, kwargs: dict, x: Tensor) -> Tensor:
@@ -106,15 +107,19 @@ class Softened(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if args and isinstance(x := args[0], Tensor) and x.requires_grad and "out" not in kwargs:
+        x = args[0] if args and "out" not in kwargs else None
+        if isinstance(x, Tensor) and x.requires_grad and not x.is_complex():
             if isinstance(func, SoftensItself):
                 return func(*args, width=self.width)
             if func in _KINKS and (kinks := _KINKS[func](*args[1:], **kwargs)):
                 return SoftSlope.apply(x, kinks, self.width(x))
             if func in _POOLS and (side := _tile_side(*args, **kwargs)):
-                return SoftPool.apply(x, side, self.width(x))
+                top = SoftPool.apply(x, side, self.width(x))
+                return (top, func(x.detach(), *args[1:])[1]) if func is _INDEXED_POOL else top
             if func in _SOFTMAXES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
                 return warmed(x, partial(_called, func, args[1:], kwargs), span)
+            if func in _WAVES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
+                return damped(x, func, span)
             if func in _CURVES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
                 return Chord.apply(x, partial(_called, func, args[1:], kwargs), span)
         return func(*args, **kwargs)
@@ -130,12 +135,13 @@ class Recorded(Softened):
         super().__init__([1.0])
         self.inputs: list[Tensor] = []
         self.curves: list[int] = []  # the places of those that are not of ReLU's kind
-        self.periodic = False  # whether it takes a sine of what the input moves
+        self.waves: list[int] = []  # of sines and cosines
 
     def __torch_function__(self, func: Callable, *rest: Any, **named: Any) -> Any:
         before = len(self.inputs)
         result = super().__torch_function__(func, *rest, **named)
-        self.periodic |= func in _WAVES and result.requires_grad
+        if func in _WAVES:
+            self.waves += range(before, len(self.inputs))
         if func in _CURVES or func in _SOFTMAXES:
             self.curves += range(before, len(self.inputs))
         return result

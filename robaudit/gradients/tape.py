@@ -5,6 +5,7 @@ on it. Running it again gives the gradient of what the forward pass computed.
 """
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,13 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from robaudit.gradients.soften import Softened
 
-_STRAIGHT_THROUGH = {"detach", "round", "floor", "ceil", "trunc"}
+_ROUNDING = {"round", "floor", "ceil", "trunc"}
+_STRAIGHT_THROUGH = {"detach", *_ROUNDING}
 # These have no useful slope either, and no fixed one to stand in for it.
 _FLAT = {"sign", "sgn", "heaviside", "floor_divide", "remainder", "fmod", "frac"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+_STEEP = {"log", "log2", "log10", "log1p", "sqrt", "reciprocal", "angle"}
+_MUCH, _NEAR_ZERO = 1 / 32, 0.1
 _HALVES = (torch.float16, torch.bfloat16)
 _LEAST_CORRELATION = 0.5
 
@@ -31,6 +35,25 @@ class Call(NamedTuple):
     @property
     def name(self) -> str:
         return self.op.overloadpacket.__name__.removesuffix("_")
+
+    @property
+    def is_flat(self) -> bool:
+        return self.name in _FLAT or bool(self.kwargs.get("rounding_mode"))
+
+    @property
+    def fakes_integers(self) -> bool:
+        """As in quantization-aware training. Its gradient already passes straight through."""
+        return "fake_quantize" in self.name or self.name == "_fused_moving_avg_obs_fq_helper"
+
+    @property
+    def is_steep(self) -> bool:
+        """Whether it takes a logarithm, root or modulus of values that come near its pole."""
+        x, power = self.args[0], self.args[1] if self.name == "pow" else 1
+        root = not isinstance(power, Tensor) and power < 1
+        if not (root or self.name in _STEEP or (self.name == "abs" and x.is_complex())):
+            return False
+        distance = (x + (self.name == "log1p")).abs().double()
+        return bool(distance.min() < _NEAR_ZERO * distance.mean())
 
 
 def _tensors(*values: Any) -> list[Tensor]:
@@ -93,13 +116,36 @@ class Tape(TorchDispatchMode):
                     connected.append(value)
         return shadow(calls[-1].result if skipped else self.output)
 
+    @cached_property
+    def varying(self) -> set[int]:
+        """The ids of the tensors that follow from the input."""
+        ids = {id(self.input)}
+        for call in self.calls:
+            if any(id(given) in ids for given in _tensors(call.args, call.kwargs)):
+                ids.update(map(id, _tensors(call.result)))
+        return ids
+
+    def decides(self) -> bool:
+        """Whether the input is ever rounded, or sets a truth value or an index that is used."""
+        return any(
+            call.is_flat or call.name in _ROUNDING or not given.is_floating_point()
+            for call in self.calls
+            for given in _tensors(call.args, call.kwargs)
+            if id(given) in self.varying and not given.is_complex()
+        )
+
+    def is_steep(self) -> bool:
+        """Whether a layer reads a steep function of much of the input."""
+        layers = [at for at, call in enumerate(self.calls) if call.name in _PRODUCTS]
+        return any(
+            call.args[0].numel() >= _MUCH * self.input.numel() and call.is_steep
+            for call in self.calls[: max(layers, default=0)]
+            if call.args and id(call.args[0]) in self.varying
+        )
+
     def bottlenecks(self) -> Iterator[tuple[int, Tensor]]:
         """From the end back to the last layer: results that alone decide the output."""
-        varying = {id(self.input)}
-        for call in self.calls:
-            if any(id(given) in varying for given in _tensors(call.args, call.kwargs)):
-                varying.update(map(id, _tensors(call.result)))
-        needed = {id(self.output)}
+        needed, varying = {id(self.output)}, self.varying
         for skipped, call in enumerate(reversed(self.calls)):
             made = needed.intersection(map(id, _tensors(call.result)))
             if not made:
@@ -127,7 +173,10 @@ class Tape(TorchDispatchMode):
 def _run(call: Call, args: tuple, kwargs: dict, smooth: bool) -> Any:
     if smooth:
         args, kwargs = tree_map(_at_least_single, (args, kwargs))
-    if call.name in _FLAT or kwargs.get("rounding_mode"):
+    if smooth and call.fakes_integers:
+        rounded, in_range = call.op(*args, **kwargs)
+        return args[0].where(in_range, rounded), in_range
+    if call.is_flat:
         args = tree_map_only(Tensor, Tensor.detach, args)
     if call.name not in _STRAIGHT_THROUGH or not args[0].requires_grad:
         return call.op(*args, **kwargs)

@@ -36,6 +36,16 @@ class TracedOracle(Oracle):
         return self._heard(points, goal)[1] if self.tap else goal.case.scores(outputs)
 
 
+class ScriptOracle(TracedOracle):
+    """TorchScript runs its layers out of Python's sight, so only a trace can soften them."""
+
+    def forward(
+        self, batch: Tensor, case: Case, mode: AbstractContextManager = PLAIN
+    ) -> tuple[Tensor, Tensor]:
+        kind = Oracle if mode is PLAIN else TracedOracle
+        return kind.forward(self, batch, case, mode)
+
+
 def as_logits(values: Tensor, rows: int) -> Tensor:
     """One logit stands for two classes."""
     values = values.double().reshape(rows, -1)

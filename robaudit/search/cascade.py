@@ -14,6 +14,8 @@ from robaudit.chance import Chance
 from robaudit.search.ledger import Ledger
 from robaudit.search.loop import Oracles, search
 from robaudit.search.meter import Meter
+from robaudit.search.triage import Triage
+from robaudit.threat.predicates.prediction import usual
 
 _FULL_ENOUGH = 32  # samples in a batch, where all the jobs of each share one row of it
 
@@ -41,7 +43,7 @@ class Cascade:
                     advance(round.effort / effort / len(waves))
                 if not waves:
                     advance(round.effort / effort)
-                ledger.triage.close_round(samples, ways)
+                ledger.triage.close_round(samples, None if round.guided else ways)
 
     def _wave_size(self, round: Round) -> int:
         batch = self.oracles.fast.batches.size
@@ -62,6 +64,9 @@ class Cascade:
         search(round, samples, ways, ledger, oracles, chance)
 
     def _jobs(self, round: Round, ledger: Ledger) -> tuple[Tensor, Tensor | None]:
+        if round.guided:
+            case, scores = ledger.subjects.goal.case, ledger.subjects.clean.scores
+            return Triage(usual(case).gaps(scores, case)).jobs(round, ledger.open)
         if round is not EXACT or self.weights is None:
             return ledger.triage.jobs(round, ledger.open)
         # Every class that the closed form cannot rule out, however low it ranks.

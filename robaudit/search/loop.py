@@ -12,6 +12,7 @@ from robaudit.gradients.oracle import Oracle, Reading
 from robaudit.rows import Rows
 from robaudit.search.ledger import Ledger, best_rows
 from robaudit.threat.goal import Goal
+from robaudit.threat.predicates.prediction import usual
 from robaudit.threat.region import Region
 
 # Jobs this near take the last fifth of a long attack at full precision, and rounds all of it.
@@ -60,7 +61,8 @@ def search(
 ) -> None:
     """Runs a job for each of `samples`. A sample's jobs end when the judge accepts one of them."""
     attack, region = round.attack, ledger.subjects.region[samples]
-    goal = replace(ledger.subjects.goal[samples], way=ways)
+    goal = ledger.subjects.goal[samples]
+    goal = replace(goal, way=ways, guide=usual(goal.case) if round.guided else None)
     proposed, state = attack.start(region, ledger.closest[samples], chance)
     rank = torch.full_like(goal.unit, inf)
     jobs = Jobs(samples, region, goal, proposed, state, proposed, rank, rank < 0)

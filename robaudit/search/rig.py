@@ -12,7 +12,7 @@ from robaudit.classifier import Classifier
 from robaudit.gradients.estimated import EstimatedOracle
 from robaudit.gradients.fast.twin import fast_copy
 from robaudit.gradients.oracle import Oracle
-from robaudit.gradients.traced import TracedOracle
+from robaudit.gradients.traced import ScriptOracle, TracedOracle
 from robaudit.results.plan import Plan
 from robaudit.search.loop import Oracles
 from robaudit.threat.region import Region, Space
@@ -54,6 +54,8 @@ class Rig:
             return Oracles(estimated, estimated, estimated)
         if traced or plan.gradient == "traced":
             views: list[Oracle] = [self.traced(space)] * 2
+        elif self.classifier.scripted:
+            views = [ScriptOracle(**vars(self.native(space)))] * 2
         else:
             full = "float32" if plan.copy == "bfloat16" else plan.copy
             views = [self.native(space, precision) for precision in (full, plan.copy)]

@@ -45,6 +45,11 @@ class Sizes:
         """Finite differences in an estimated gradient."""
         return min(self.elements, _between(48, self._work / 64 / self._pass, 4096))
 
+    @property
+    def segments(self) -> int:
+        """In a line across the domain, along which the outputs are watched for jumps."""
+        return _between(24, min(2e8 / self._pass, 2**19 / self.elements), 400)
+
     def shard(self, plan: Plan, steps: float) -> int:
         """For an attack of `steps` on the average sample."""
         passes = {"native": 2, "traced": 3, "estimated": 2}[plan.gradient] * steps * plan.draws

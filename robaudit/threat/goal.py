@@ -19,6 +19,7 @@ class Goal(Rows):
     case: Case
     unit: Tensor  # how far apart the clean scores lie, so that nothing depends on their scale
     way: Tensor | None = None  # the column of `gaps` that each row pursues; None: the nearest
+    guide: Predicate | None = None  # whose gaps the drive follows, if not the predicate's
 
     def measured_in(self, clean_scores: Tensor) -> Self:
         leading = clean_scores.topk(min(_LEADING, clean_scores.shape[1]), dim=1).values
@@ -48,7 +49,7 @@ class Goal(Rows):
         gradient of the cross-entropy up to a positive factor, and cannot saturate.
         """
         width = torch.ones_like(self.unit) if blur is None else blur * self.unit
-        gaps = self.predicate.gaps(scores, self.case, width)
+        gaps = (self.guide or self.predicate).gaps(scores, self.case, width)
         if self.way is not None:
             return -gaps.gather(1, self.way[:, None])[:, 0]
         return soft_max(-gaps, width)[:, 0]

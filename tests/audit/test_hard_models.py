@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from audit.closed_form import linear_case
-from auditing import Wrapped, audit
+from auditing import Wrapped, audit, digit_net, digits
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("short_squares")
@@ -93,3 +93,79 @@ def test_features_of_any_size_are_checked_each_at_its_own():
     x = torch.rand(40, 5) * unit + offset
     audited = audit(net, x, net(x).argmax(dim=1), epsilon=0.02, domain={"range": [0, math.inf]})
     assert audited.codes == set() and audited.count("unbroken")
+
+
+def test_a_threshold_that_no_witness_is_near_is_still_found():
+    torch.manual_seed(0)
+    net, x = nn.Linear(12, 2), torch.rand(40, 12) * 0.6 + 0.1
+    net.bias.data, x[20:, 3] = torch.tensor([5.0, -5.0]), 0.885
+
+    def flagged(net, x):
+        return net(x) + F.pad(20.0 * (x[:, 3:4] > 0.9), (1, 0))
+
+    audited = audit(
+        Wrapped(net, flagged), x, torch.zeros(40, dtype=torch.int64), norm="l2", epsilon=0.02
+    )
+    assert "outputs_jump" in audited.codes
+    assert audited.outcomes() == ["unbroken"] * 20 + ["broken"] * 20
+
+
+def test_an_ordinary_model_gets_no_extra_rounds():
+    plan = audit(digit_net("robust"), *digits(8), epsilon=0.1).plan
+    assert not (plan.decides or plan.narrow or plan.jumps or plan.guided or plan.whole)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_softened_like_its_module():
+    net, (x, y) = digit_net("robust"), digits(60)
+    eager, scripted = (audit(each, x, y, epsilon=0.2) for each in (net, torch.jit.trace(net, x)))
+    assert scripted.plan.widths[0] == pytest.approx(eager.plan.widths[0], rel=1e-3)
+    assert 0 < scripted.count("unbroken") <= eager.count("unbroken")
+
+
+def test_a_log_spectrum_fares_no_better_than_under_apgd():
+    torch.manual_seed(0)
+    net, x = nn.Linear(65, 3), 0.5 + 0.1 * torch.randn(40, 128)
+    spectral = Wrapped(net, lambda net, x: net(torch.fft.rfft(x - 0.5).abs().add(1e-6).log()))
+    y = spectral(x).argmax(dim=1)
+    standard, apgd = (
+        audit(spectral, x, y, norm="l2", epsilon=0.01, top={"attacks": attacks})
+        for attacks in ("standard", ["apgd"])
+    )
+    assert standard.plan.narrow and 0 < standard.count("unbroken") <= apgd.count("unbroken")
+
+
+def test_whole_numbers_are_searched_as_well_as_by_trying_all():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 3))
+    net[0].bias.data = -5 * net[0].weight.sum(dim=1).detach()
+    x, steps = torch.randint(2, 9, (150, 4)).float(), torch.arange(-2.0, 3)
+    moves = torch.cartesian_prod(*[steps] * 4)
+    y, ends = net(x).argmax(dim=1), x[:, None] + moves[moves.norm(dim=1) <= 1.8]
+    breakable = (net(ends).argmax(dim=2) != y[:, None]).any(dim=1)
+    domain = {"range": [0, 10], "whole": [0, 1, 2, 3]}
+    audited = audit(net, x, y, norm="l2", epsilon=1.8, domain=domain)
+    assert audited.marks("broken").tolist() == breakable.tolist() and 10 < breakable.sum() < 140
+
+
+def test_one_margin_hides_no_easier_class(tmp_path):
+    """The class that leads is out of reach, and the last is not."""
+    torch.manual_seed(0)
+    net, x = nn.Linear(200, 4), torch.full((8, 200), 0.5)
+    net.weight.data[-1] = net.weight[-1].sign() * 3
+    net.bias.data = -torch.tensor([0, 5, 6, 50.0]) - net.weight.sum(dim=1) / 2
+    (tmp_path / "rule.py").write_text(
+        "def lead(outputs, labels):\n    return outputs[:, 0] - outputs[:, 1:].amax(dim=1)\n"
+    )
+    success = {"python": f"{tmp_path / 'rule.py'}:lead"}
+    audited = audit(net, x, torch.zeros(8, dtype=torch.int64), epsilon=0.1, success=success)
+    assert audited.count("broken") == 8
+
+
+def test_fake_quantization_is_no_cause_for_doubt():
+    def quantized(net, x):
+        return net(torch.fake_quantize_per_tensor_affine(x, 1 / 32, 0, 0, 32))
+
+    net, (x, y) = digit_net("robust"), digits(30)
+    audited = audit(Wrapped(net, quantized), x, y, epsilon=0.1)
+    assert audited.count("unbroken") and not audited.count("inconclusive")

@@ -62,6 +62,10 @@ class Predicate(Choice):
     def check_kind(self, kind: str) -> None:
         """Raises InputError where outputs of this kind could never satisfy it."""
 
+    def hides_classes(self, outputs: Tensor, case: Case) -> bool:
+        """Whether its one way may stand for several classes, of which it follows the leader."""
+        return False
+
     def patience(self, outputs: Tensor, case: Case) -> float:
         """How many times later than usual to prune. Meeting several conditions converges slowly."""
         return 3.0

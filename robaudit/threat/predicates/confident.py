@@ -17,7 +17,7 @@ from robaudit.threat.predicates.base import (
     soft_max,
     without,
 )
-from robaudit.threat.predicates.prediction import Misclassified, TargetReached
+from robaudit.threat.predicates.prediction import usual
 
 
 class Confident(Predicate):
@@ -33,7 +33,7 @@ class Confident(Predicate):
         return f"maximize the log-odds of {whose} over those of {self.probability:g}"
 
     def holds(self, outputs: Tensor, case: Case) -> Tensor:
-        moved = (Misclassified() if case.targets is None else TargetReached()).holds(outputs, case)
+        moved = usual(case).holds(outputs, case)
         return moved & (confidence(outputs, case.kind) >= self.probability)
 
     def gaps(self, scores: Tensor, case: Case, blur: Tensor | None = None) -> Tensor:

@@ -44,3 +44,7 @@ class TargetReached(Predicate):
 
     def loss(self, drive: Tensor) -> tuple[Tensor, Tensor]:
         return F.softplus(-drive), -(-drive).sigmoid()
+
+
+def usual(case: Case) -> Predicate:
+    return Misclassified() if case.targets is None else TargetReached()

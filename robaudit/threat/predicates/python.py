@@ -10,7 +10,7 @@ from torch import Tensor
 from robaudit.errors import InputError
 from robaudit.reference import Reference
 from robaudit.threat.predicates.base import Case, Predicate
-from robaudit.threat.predicates.prediction import Misclassified, TargetReached
+from robaudit.threat.predicates.prediction import usual
 from robaudit.user_code import blame
 
 
@@ -44,8 +44,10 @@ class Python(Predicate):
         if said.dtype != torch.bool:
             return said[:, None].double()
         # A bool shows no way, so go on past the usual boundary, toward each class in turn.
-        usual = Misclassified() if case.targets is None else TargetReached()
-        return usual.gaps(scores, case, blur)
+        return usual(case).gaps(scores, case, blur)
+
+    def hides_classes(self, outputs: Tensor, case: Case) -> bool:
+        return self._ask(outputs, case).dtype != torch.bool
 
     def patience(self, outputs: Tensor, case: Case) -> float:
         blind = self._ask(outputs, case).dtype == torch.bool  # then no sample is known to be far

@@ -48,6 +48,10 @@ class Score(Predicate):
         side, threshold = self._bar
         return side * (case.scores(scores.new_tensor(threshold)) - self._pick(scores, case))
 
+    def hides_classes(self, outputs: Tensor, case: Case) -> bool:
+        """A probability falls as any other class rises."""
+        return case.kind != "logits" and self.below is not None and outputs.shape[1] > 2
+
     def check(self, class_names: list[str]) -> None:
         if self.of not in ("label", "target"):
             class_index(self.of, class_names, "threat.success.score.class")
