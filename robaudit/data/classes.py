@@ -121,7 +121,11 @@ class ClassMap:
         if isinstance(label, bool):
             label = int(label)
         text = "" if label is None or label != label else str(label).strip()
-        return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)  # spreadsheets write 3 as 3.0
+        # Spreadsheets write 3 as 3.00, and NumPy as 3.000e+00.
+        decimal = re.fullmatch(r"-?\d{1,15}[.,]\d+([eE][-+]\d+)?", text)
+        if decimal and (value := float(text.replace(",", "."))).is_integer():
+            return str(int(value))
+        return text
 
 
 def _declared(classes: Classes, outputs: int) -> list[tuple[str, int]]:

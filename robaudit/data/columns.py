@@ -1,5 +1,6 @@
 """What CSV and Parquet files share: named columns, each with a role."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from robaudit.errors import InputError
 from robaudit.fields import suggest
 
 LABELS = ("label", "labels", "class")
-_ROW_NUMBERS = ("", "unnamed: 0", "index level 0")  # as pandas writes its index
+_ROW_NUMBERS = re.compile(r"|unnamed: 0(\.\d+)*|index level 0")  # as pandas writes its index
 
 
 class ColumnSource(PathSource):
@@ -33,6 +34,6 @@ class ColumnSource(PathSource):
                 message = f"{self.path} has no feature {name!r}; {suggest(name, free.values())}"
                 raise InputError(f"data.features: {message}")
         chosen = map(fold, self.features) if self.features else free
-        if names := [free[key] for key in chosen if key not in _ROW_NUMBERS]:
+        if names := [free[key] for key in chosen if not _ROW_NUMBERS.fullmatch(key)]:
             return names
         raise InputError(f"{self.path} has only labels; add a `file` column, or feature columns")

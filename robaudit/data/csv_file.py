@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -25,6 +25,8 @@ MAX_TITLE_LINES = 50
 _FILES = ("file", "file_name", "filename", "file_path", "filepath", "path", "image_path", "image")
 # 1,5 and 0,125 have a decimal comma; 1,250 alone could be either.
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d*,\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")  # or three decimals
+_TRUTH = {"true": 1.0, "false": 0.0}
 
 
 class Csv(ColumnSource):
@@ -46,6 +48,8 @@ class Csv(ColumnSource):
                 cells[role].append(row[place].strip())
             if not decimal_comma and "," in "".join(row):
                 decimal_comma = any(_DECIMAL_COMMA.fullmatch(row[at].strip()) for at in places)
+        if not decimal_comma and sheet.separator != ",":
+            _refuse_doubtful_points(sheet, places)
         stored = Stored(
             name=str(self.path),
             count=len(lines),
@@ -81,31 +85,28 @@ class Csv(ColumnSource):
 
 
 class _Sheet:
-    """The header is the first line that names the label column, and it sets the separator."""
+    """The header is the widest row near the top that names the label column."""
 
     def __init__(self, path: Path, label: str | None) -> None:
         self.path = path
         wanted = {fold(name) for name in ([label] if label else LABELS)}
         top = list(islice(self._lines(), MAX_TITLE_LINES))
-        for self._skip, text in enumerate(top, 1):
-            for self._separator in sorted(",;\t|", key=text.count, reverse=True):
-                names = self._split(text)
-                if sum(map(bool, names)) > 1 and wanted.intersection(map(fold, names)):
-                    self.header = names
-                    return
+        widest = 1
+        for start, text in enumerate(top):
+            for separator in sorted(",;\t|", key=text.count, reverse=True):
+                names, lines = _first_row(top[start:], separator)
+                filled = [place + 1 for place, name in enumerate(names) if name]
+                if len(filled) > 1 and filled[-1] > widest and wanted & set(map(fold, names)):
+                    self.header, self.separator, self._skip = names, separator, start + lines
+                    widest = filled[-1]
+        if widest > 1:
+            return
         first = next((text.strip() for text in top if text.strip()), "")
         raise InputError(
             f"{path} has no header row with a {label or 'label'!r} column and another, split by "
             f"commas, semicolons or tabs (it starts {first!r:.200}); add one, or name the column "
             "in data.columns.label"
         )
-
-    def _split(self, text: str) -> list[str]:
-        try:
-            cells = next(csv.reader([text], delimiter=self._separator, skipinitialspace=True))
-        except csv.Error:
-            return []
-        return [cell.strip() for cell in cells]
 
     def _lines(self) -> Iterator[str]:
         try:
@@ -122,7 +123,7 @@ class _Sheet:
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row of data with its line number, as wide as the header."""
         body = islice(self._lines(), self._skip, None)
-        reader = csv.reader(body, delimiter=self._separator, skipinitialspace=True)
+        reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True)
         width, line = len(self.header), self._skip + 1
         named = max(place for place, name in enumerate(self.header) if name) + 1
         try:
@@ -131,7 +132,7 @@ class _Sheet:
                     if any(map(str.strip, row[named:])):
                         raise InputError(
                             f"{self.path}, line {line} has more cells than the header "
-                            f"({listing(row)}); quote a value that holds {self._separator!r}"
+                            f"({listing(row)}); quote a value that holds {self.separator!r}"
                         )
                     # A stray quote would otherwise swallow the rows below it without a sign.
                     if self._skip + reader.line_num > line and self._has_rows(row):
@@ -143,7 +144,30 @@ class _Sheet:
 
     def _has_rows(self, row: list[str]) -> bool:
         inner = (text for cell in row for text in cell.splitlines()[1:])
-        return any(text.count(self._separator) == len(self.header) - 1 for text in inner)
+        return any(text.count(self.separator) == len(self.header) - 1 for text in inner)
+
+
+def _first_row(lines: list[str], separator: str) -> tuple[list[str], int]:
+    """Its cells, and how many lines it takes."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    try:
+        return [re.sub(r"\s*\n\s*", " ", cell.strip()) for cell in next(reader)], reader.line_num
+    except csv.Error:
+        return [], 0
+
+
+def _refuse_doubtful_points(sheet: _Sheet, places: list[int]) -> None:
+    """Where commas do not part the cells, 80.000 may be eighty thousand."""
+    cells = ((line, at, row[at].strip()) for line, row in sheet.rows() for at in places)
+    pointed = (cell for cell in cells if "." in cell[2])
+    first = next(pointed, None)
+    if first and all(_THOUSANDS.fullmatch(text) for *_, text in chain([first], pointed)):
+        line, place, text = first
+        raise InputError(
+            f"{sheet.path}, line {line}: {sheet.header[place]} is {text}, and no value shows "
+            "whether a point marks decimals or thousands; write the numbers without thousands "
+            "separators, or part the cells with commas"
+        )
 
 
 def _numbers(
@@ -155,7 +179,8 @@ def _numbers(
             try:
                 return float(text.replace(",", "."))
             except ValueError:
-                pass
+                if (word := text.strip().lower()) in _TRUTH:
+                    return _TRUTH[word]
         example = "1250,5 (as elsewhere in this file)" if decimal_comma else "1250.5"
         raise InputError(
             f"{sheet.path}, line {line}: {sheet.header[place]} is {cells[place]!r:.60}; write a "

@@ -44,11 +44,15 @@ class InMemory(Source):
 
     def stored(self) -> Stored:
         source = self.source
-        if not (isinstance(source, tuple | list) and source and hasattr(source[0], "shape")):
+        first = source[0] if isinstance(source, tuple | list) and source else None
+        listed = isinstance(source, tuple) and isinstance(first, list) and len(source) < 4
+        if not (listed or hasattr(first, "shape")):
             return _from_dataset(source, "the dataset")
         inputs, *columns = source
         if len(columns) not in (1, 2) or any(len(column) != len(inputs) for column in columns):
             raise InputError("the data must be (inputs, labels), with one label for each input")
+        if listed:  # as inputs of mixed sizes must be
+            return _from_dataset(list(zip(*source, strict=True)), "the data")
         labels, *targets = (pick(flat_labels(as_numpy(column), "the data")) for column in columns)
 
         def blocks(rows: Rows) -> Iterator[Block]:

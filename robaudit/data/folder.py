@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from robaudit.data.pictures import SUFFIXES, Picture
+from robaudit.data.pictures import SUFFIXES, UNREADABLE, Picture
 from robaudit.data.source import PathSource
 from robaudit.data.stored import Stored, pick
 from robaudit.errors import InputError
@@ -27,12 +27,20 @@ class Folder(PathSource):
             )
         ids: list[str] = []
         strays: Counter[str] = Counter()
+        unreadable = []
         for name in _files(root):
             suffix = Path(name).suffix.lower()
             if "/" in name and suffix in SUFFIXES:
                 ids.append(name)
             else:
                 strays[suffix or "no suffix"] += 1
+                unreadable += [name] * ("/" in name and suffix in UNREADABLE)
+        stems = {name.rpartition(".")[0] for name in ids}  # a camera saves each shot twice
+        if lost := [name for name in unreadable if name.rpartition(".")[0] not in stems]:
+            raise InputError(
+                f"data.path: {root} has images in a format that cannot be read "
+                f"({listing(sorted(lost), 3)}); convert them to PNG or JPEG, or move them away"
+            )
         others = listing(f"{count:,} {suffix}" for suffix, count in strays.items())
         if not ids:
             raise InputError(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from robaudit.data.features import make_domain
 from robaudit.data.layout import arrange, infer_layout
-from robaudit.data.pictures import Picture
+from robaudit.data.pictures import Picture, strict_decoding
 from robaudit.data.stored import Block, Rows, Spool, Stored
 from robaudit.data.units import Units, is_eight_bit, is_image
 from robaudit.errors import InputError
@@ -108,11 +108,11 @@ class Inputs:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             for block in blocks:
                 # Pillow decodes outside the GIL, which repays a thread only for a large file.
-                if isinstance(block, Picture) and block.is_large:
-                    group = [block, *islice(blocks, 15)]
-                    yield from zip(group, pool.map(self._values, group), strict=True)
-                else:
-                    yield block, self._values(block)
+                large = isinstance(block, Picture) and block.is_large
+                group = [block, *islice(blocks, 15 * large)]
+                with strict_decoding():
+                    values = list(pool.map(self._values, group)) if large else [self._values(block)]
+                yield from zip(group, values, strict=True)
 
     def _values(self, block: Block) -> NDArray[Any]:
         if isinstance(block, Picture):

@@ -71,15 +71,17 @@ class Source(Section):
         rows, notes = self._choose(stored, seed), list(stored.notes)
         if len(rows) < (self.first or self.draw or 0):
             notes.append(f"{stored.name} has only {stored.count:,} samples; all are audited.")
-        if stored.feature_names:
-            notes.append(
-                f"The model gets these features, in order: {listing(stored.feature_names)}."
-            )
+        names = stored.feature_names or []
+        features = f"The model gets these {len(names)} features, in order: {listing(names)}."
+        notes += [features] * bool(names)
         inputs = Inputs(self, stored, rows, facts)
 
         # The scan is the long part, so the model and the labels are tried before it.
-        found = stored.labels(rows)
-        outputs = facts.count_classes(inputs.first())
+        found, first = stored.labels(rows), inputs.first()
+        try:
+            outputs = facts.count_classes(first)
+        except InputError as error:
+            raise InputError(f"{error}. {features}" if names else str(error)) from error.__cause__
         classes = ClassMap(stored, found, self.classes, facts.class_names, outputs)
         labels, targets = classes.indices(found, rows, "label"), None
         notes += [classes.note, *inputs.notes]

@@ -89,3 +89,9 @@ def test_splits_are_no_classes(tmp_path):
         open_data(root, outputs=2)
     vehicles = write_folders(tmp_path / "vehicles", ["bus/red", "train/red"], each=1)
     assert open_data(vehicles, outputs=2).labels.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("style", ["{:.1f}", "{:.4f}", "{:.18e}"])
+def test_whole_numbers_are_indices_however_written(mapped, style):
+    labels = [style.format(number) for number in range(12)]
+    assert mapped(labels, outputs=12).labels.tolist() == list(range(12))

@@ -141,3 +141,26 @@ def test_bad_manifests(tmp_path, rows, message):
     (tmp_path / "m.csv").write_text(f"file,label,note\n{rows}\n")
     with pytest.raises(InputError, match=message):
         open_data(tmp_path / "m.csv")
+
+
+def test_no_photo_is_left_out_for_its_format(tmp_path):
+    write_folders(tmp_path, ["cat", "dog"], each=1)
+    (tmp_path / "cat/0.NEF").touch()
+    assert len(open_data(tmp_path, outputs=2)) == 2
+    (tmp_path / "dog/1.HEIC").touch()
+    with pytest.raises(InputError, match=r"dog/1\.HEIC.*convert"):
+        open_data(tmp_path, outputs=2)
+
+
+def test_a_cut_off_image_is_refused_whatever_pillow_was_told(tmp_path, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    file = write_folders(tmp_path, ["cat", "dog"]) / "dog/1.png"
+    file.write_bytes(file.read_bytes()[:100])
+    with pytest.raises(InputError, match=r"1\.png is corrupt"):
+        open_data(tmp_path, outputs=2)
+
+
+def test_a_ten_bit_image_is_refused(tmp_path):
+    (write_folders(tmp_path, ["cat", "dog"]) / "dog/a.ppm").write_bytes(b"P6 1 1 1023\n" + bytes(6))
+    with pytest.raises(InputError, match="more than 8 bits"):
+        open_data(tmp_path, outputs=2)

@@ -47,6 +47,9 @@ def test_each_feature_has_its_constraints(table):
         CLEAN.upper(),
         CLEAN.replace("\n", ",,\n\n,,,,,\n"),
         "Survey, 2024\nlabel\n\n" + CLEAN,
+        "Class,Loans 2024\n" + CLEAN,
+        CLEAN.replace("rooms", '"rooms\n"'),
+        "Unnamed: 0.1," + CLEAN.replace("\n", "\n7,", 2),
         CLEAN.replace("45", "age,débit,rooms,label\n45"),
         ',age,débit,rooms,label\n0,"31",\N{MINUS SIGN}0.5,3.0,yes\n1,4.5e1,"1.25",4,no',
     ],
@@ -120,3 +123,16 @@ def test_constraints_hold_in_every_counterexample_of_the_example(tmp_path):
         assert 0 <= found[7] <= 1 and found.min() >= 0
         assert (low <= found).all() and (found <= high).all()
         assert 0 < np.linalg.norm(found - original) <= 1 + 1e-5
+
+
+def test_a_point_that_may_mark_thousands_is_refused(table):
+    text, bounds = "income;debt;label\n80.000;950;yes\n1.250;0;no\n", [0, "inf"]
+    with pytest.raises(InputError, match=r"line 2: income is 80\.000.*thousands"):
+        table(text, range=bounds)
+    for plain in (text.replace(";", ","), text.replace("950", "9.5")):
+        assert read_all(table(plain, range=bounds))[:, 0].tolist() == [80, 1.25]
+
+
+def test_truth_values_are_features(table):
+    samples = table("owns,label\nTrue,yes\nFALSE ,no\n", range=[0, 1])
+    assert read_all(samples).tolist() == [[1], [0]]
