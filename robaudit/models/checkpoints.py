@@ -4,6 +4,7 @@ import re
 import warnings
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from robaudit.user_code import is_out_of_memory
 SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin", ".tar")
 # What trainers save beside the weights, under the same suffixes.
 _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state)(_\d+)?")
+_SHARD = re.compile(r"(.+)-\d{5}-of-(00(?!000)\d{3})")
 
 
 class _Ignored:
@@ -76,13 +78,7 @@ def list_checkpoints(weights: Path) -> list[Path]:
         matches = list(root.glob(relative))
     except ValueError as error:
         raise InputError(f"model.weights: {weights}: {error}") from None
-    found = [
-        file
-        for file in matches
-        if (file.suffix.lower() in SUFFIXES or file.suffix == pattern.suffix != "")
-        and not (file.is_dir() or file.name.startswith(".") or _TRAINER_STATE.fullmatch(file.stem))
-    ]
-    if not found:
+    if not (found := _checkpoints(matches, pattern.suffix) or _inside(matches)):
         raise InputError(
             f"model.weights: no checkpoint ({', '.join(SUFFIXES)}) in {weights}; "
             'name a file, or reach into subfolders with a glob such as "runs/*/best.pt"'
@@ -90,6 +86,35 @@ def list_checkpoints(weights: Path) -> list[Path]:
     if odd := [file for file in found if not is_utf8(file)]:
         raise InputError(f"model.weights: {str(odd[0])!a} is not UTF-8; rename it")
     return sorted(found, key=_natural)
+
+
+def passed_over(weights: Path) -> list[Path]:
+    """The checkpoints one level down, in a folder that has its own."""
+    entries = list(weights.glob("*"))
+    return sorted(_inside(entries), key=_natural) if _checkpoints(entries) else []
+
+
+def _checkpoints(paths: Iterable[Path], suffix: str = "") -> list[Path]:
+    return [
+        file
+        for file in paths
+        if (file.suffix.lower() in SUFFIXES or file.suffix == suffix != "")
+        and not (file.is_dir() or file.name.startswith(".") or _TRAINER_STATE.fullmatch(file.stem))
+        and file == shards(file)[0]
+    ]
+
+
+def _inside(folders: Iterable[Path]) -> list[Path]:
+    shown = (folder for folder in folders if not folder.name.startswith("."))
+    return _checkpoints(file for folder in shown for file in folder.glob("*"))
+
+
+def shards(path: Path) -> list[Path]:
+    """All the files of a checkpoint that was saved in parts."""
+    if not (named := _SHARD.fullmatch(path.stem)):
+        return [path]
+    numbers = range(1, int(named[2]) + 1)
+    return [path.with_stem(f"{named[1]}-{number:05}-of-{named[2]}") for number in numbers]
 
 
 def _natural(path: Path) -> tuple[list[str | int], Path]:
@@ -130,6 +155,12 @@ def file_kind(path: Path) -> Literal["safetensors", "pickle", "torchscript", "pt
 
 
 def read_checkpoint(path: Path) -> Any:
+    if len(files := shards(path)) == 1:
+        return _read_file(path)
+    return {name: value for file in files for name, value in _read_file(file).items()}
+
+
+def _read_file(path: Path) -> Any:
     kind = file_kind(path)
     if kind in ("pt2", "torchscript"):
         raise InputError(

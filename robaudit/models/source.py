@@ -14,8 +14,8 @@ from torch import nn
 
 from robaudit.chance import seeded_model
 from robaudit.errors import InputError
-from robaudit.fields import Section, SpecPath, spec_folder
-from robaudit.models.checkpoints import list_checkpoints, read_checkpoint
+from robaudit.fields import Section, SpecPath, listing, spec_folder
+from robaudit.models.checkpoints import list_checkpoints, passed_over, read_checkpoint
 from robaudit.models.weights import load_weights
 from robaudit.paths import typed_path
 from robaudit.steps import Geometry, Normalize, Scale, Step
@@ -57,11 +57,24 @@ class Source(Section):
         """In natural order. None stands for the weights that the model brings."""
         return [*list_checkpoints(self.weights)] if self.weights else [None]
 
+    def notes(self) -> list[str]:
+        if not (self.weights and (left := passed_over(self.weights))):
+            return []
+        folders = listing(dict.fromkeys(file.parent.name for file in left), 3)
+        return [
+            f'Subfolders ({folders}) are not audited; to include them, give "{self.weights}/**".'
+        ]
+
     def load(self, checkpoint: Path | None, device: torch.device = CPU) -> LoadedModel:
         if self.weights_key is not None and checkpoint is None:
             raise InputError("model.weights_key picks from a checkpoint; give model.weights too")
         with seeded_model(CPU):  # so that every process builds the same model
-            return self._load(checkpoint, device)
+            model = self._load(checkpoint, device)
+        if any(map(nn.parameter.is_lazy, [*model.net.parameters(), *model.net.buffers()])):
+            raise InputError(
+                "the model has lazy layers with no weights yet; load its weights first"
+            )
+        return model
 
     def code_digest(self) -> str:
         """Of the user's files that define the computation, apart from the checkpoint."""

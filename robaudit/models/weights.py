@@ -66,7 +66,9 @@ def load_weights(net: nn.Module, contents: Any, path: Path, key: str | None) -> 
         unused = [name for name in stored if name not in found.values()]
         has = f", and has {listing(unused, 3)}" if unused else ""
         lacked = listing(missing(found), 3)
-        raise InputError(f"{path} lacks the model's {lacked}{has}; {_FIT_REMEDY}")
+        renamed = hasattr(net, "save_pretrained")
+        hint = ". If save_pretrained wrote it, load it through model.transformers" * renamed
+        raise InputError(f"{path} lacks the model's {lacked}{has}; {_FIT_REMEDY}{hint}")
 
     prefix = _choose(whole, key, path)
     found = whole[prefix]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from robaudit.data.samples import Samples
 from robaudit.errors import InputError
+from robaudit.models.checkpoints import shards
 from robaudit.reference import Reference
 from robaudit.spec import Question
 from robaudit.threat.domain import Domain
@@ -31,11 +32,15 @@ def versions() -> dict[str, str]:
 
 
 def file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}; check the path") from None
+    """Of all the parts of that checkpoint."""
+    digest = hashlib.sha256()
+    for part in shards(path):
+        try:
+            with part.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+        except OSError as error:
+            raise InputError(f"{part} cannot be read: {error.strerror}; check the path") from None
+    return digest.hexdigest()
 
 
 def net_digest(net: nn.Module) -> str:

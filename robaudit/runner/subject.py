@@ -52,7 +52,7 @@ class Loader:
         self.samples: Samples | None = None
         self._cleared = False
         self._may_leave_gpu = spec.runtime.device == "auto" and self.device != CPU
-        self._notes: list[str] = []
+        self._notes = spec.model.notes()
 
     @property
     def device_name(self) -> str:

@@ -225,7 +225,7 @@ def test_folders_and_globs_in_natural_order(tmp_path):
     assert names(folder / "*.pt") == names(tmp_path / "**/*.pt") == ["epoch-2.pt", "epoch-10.pt"]
     assert names(folder / "*.weights") == ["a.weights"]
     for path, message in [
-        (tmp_path, "glob"),
+        (folder / "logs.pt", "glob"),
         (folder / "*.th", "no checkpoint"),
         (folder / "x.pt", "not exist"),
     ]:

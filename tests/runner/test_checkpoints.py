@@ -1,5 +1,10 @@
 """Folders of checkpoints."""
 
+from runner.harness import weights
+from safetensors.torch import save_file
+
+from robaudit.results.store import open_run
+
 
 def rows(project, *keys):
     return [tuple(audit[key] for key in keys) for audit in project.summary()["audits"]]
@@ -61,3 +66,22 @@ def test_the_data_is_opened_once(project):
     done = project.run("--weights", "all", "data={factory: 'source.py:make'}")
     assert done.out.count("(opened)") == 1
     assert len({digests["data"] for (digests,) in rows(project, "digests")}) == 1
+
+
+def test_a_trainers_folder_of_sharded_checkpoints(project):
+    def save(folder, seed):
+        (project.path / folder).mkdir(parents=True, exist_ok=True)
+        for number, (name, tensor) in enumerate(weights(seed).items(), 1):
+            file = project.path / folder / f"model-{number:05}-of-00004.safetensors"
+            save_file({name: tensor}, file)
+
+    def names(given):
+        done = project.run("--weights", given)
+        return [audit.name.split("/")[0] for audit in open_run(project.out).audits], done.err
+
+    save("out/checkpoint-10", 1), save("out/checkpoint-9", 2)
+    assert names("out")[0] == names("out/checkpoint-*")[0] == ["checkpoint-9", "checkpoint-10"]
+    save_file(weights(), project.path / "out/model.safetensors")
+    final, said = names("out")
+    assert final == ["model"] and "checkpoint-9" in said
+    assert names("out/**")[0] == ["checkpoint-9", "checkpoint-10", "model"]
