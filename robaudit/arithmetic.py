@@ -1,5 +1,6 @@
 """Holds torch to full precision and to repeatable kernels, whatever the user's code asked for."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -25,8 +26,10 @@ def strict_arithmetic(model: nn.Module, device: torch.device) -> Iterator[None]:
         ):
             undo.callback(setattr, owner, key, getattr(owner, key))
             setattr(owner, key, value)
-        # What TorchScript fuses, a trace cannot see.
+        # What a compiler fuses, a trace cannot see.
         undo.enter_context(torch.jit.optimized_execution(False))
+        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and it is slow to import
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
         yield

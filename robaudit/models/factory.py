@@ -1,15 +1,15 @@
 """Models that the user's own code makes."""
 
-import copy
 from pathlib import Path
 from uuid import uuid4
 
 import torch
 from pydantic import InstanceOf, PrivateAttr, field_serializer
-from torch import Tensor, nn
+from torch import nn
 
 from robaudit.errors import InputError
 from robaudit.fields import Arguments
+from robaudit.models.copying import copied
 from robaudit.models.source import LoadedModel, Source
 from robaudit.reference import Reference
 from robaudit.user_code import blame
@@ -61,15 +61,6 @@ class InMemory(Source):
         return type(net).__name__
 
     def _load(self, checkpoint: Path | None, device: torch.device) -> LoadedModel:
-        net = _unwrapped(self.net)
-        # deepcopy refuses tensors with a history, such as pruned weights and kept activations.
-        detached = {
-            id(value): value.detach().clone()
-            for layer in net.modules()
-            for value in vars(layer).values()
-            if isinstance(value, Tensor) and not value.is_leaf
-        }
-        # With gradients on, a scripted module's copied weights would have a history too.
-        with blame("copying the model", "remove what copy.deepcopy cannot copy"), torch.no_grad():
-            net = copy.deepcopy(net, detached).cpu()
+        with blame("copying the model", "remove what copy.deepcopy cannot copy"):
+            net = copied(_unwrapped(self.net)).cpu()
         return LoadedModel(self._fill(net, checkpoint))

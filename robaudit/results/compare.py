@@ -62,7 +62,11 @@ def _differences(old: AuditInfo, new: dict[str, Any], digests: dict[str, str]) -
         threat = {f"threat.{key}": _portable(value) for key, value in spec["threat"].items()}
         data = {f"data.{key}": spec["data"].get(key) for key in _DATA_KEYS}
         seed = spec["seed"] if str(threat.get("threat.target")).lower() == "random" else None
-        return threat | data | {"threat.epsilon": None, "attacks": spec["attacks"], "seed": seed}
+        attacks = spec["attacks"]
+        if isinstance(attacks, list):  # the probe runs whether it is listed or not
+            attacks = [stage for stage in attacks if stage != "probe"] or ["probe"]
+        attacks = "standard" if attacks == ["cascade"] else attacks
+        return threat | data | {"threat.epsilon": None, "attacks": attacks, "seed": seed}
 
     was, now = asked(old.spec), asked(new)
     differences = [
@@ -128,8 +132,10 @@ class Baseline:
         except InputError as error:
             raise InputError(f"gate.baseline: {error}") from None
         problems = [f"it has no finished audit at threat.epsilon {epsilon:g}"]
+        remedy = "Audit the earlier model again with this spec's data, threat and attacks"
         if audit and audit.error:
             problems = [f"it has no finished audit of {audit.name} ({audit.error})"]
+            remedy = "Mend or remove that checkpoint, and run the baseline again"
         elif audit and audit.info and tally:
             problems = _differences(audit.info, spec, digests)
             if audit.info.digests["data"] != digests["data"]:
@@ -138,7 +144,7 @@ class Baseline:
                 return audit.name, tally
         raise InputError(
             f"gate.baseline: {self.path} cannot be compared with this run: {'; '.join(problems)}. "
-            "Audit the earlier model again with this spec's data, threat and attacks"
+            f"{remedy}"
         )
 
 

@@ -1,6 +1,7 @@
 """The format of a run folder, and how to read one."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -35,6 +36,7 @@ class Entry(Struct):
     question: str | None = None  # its digest, once the audit has started
     error: str | None = None
     same_as: str | None = None
+    baseline: dict[str, Any] | None = None  # the change from it, which outlasts that folder
 
 
 class Manifest(Struct):
@@ -51,18 +53,36 @@ class _Versioned(Struct):
     format: int
 
 
+class _Identity(Struct):
+    digests: dict[str, str]
+    epsilon: float
+
+
 @dataclass(frozen=True)
 class StoredAudit:
     """One checkpoint under one threat."""
 
     name: str
     folder: str
-    path: Path
+    run: Path
     norm: str
     epsilon: float
     info: AuditInfo | None  # None if it never started
     error: str | None = None
     same_as: str | None = None  # the identical checkpoint whose folder it shares
+    baseline: dict[str, Any] | None = None
+
+    @property
+    def path(self) -> Path:
+        """Its folder, which a later command in the same run folder may have moved."""
+        path = self.run / self.folder
+        if not self.info or answered(path) == (
+            key := (self.info.digests["question"], self.epsilon)
+        ):
+            return path
+        if moved := [folder for folder, answer in answers(self.run).items() if answer == key]:
+            return moved[0]
+        raise InputError(f"{path} no longer holds this audit; run the audit again")
 
     @overload
     def records(self) -> Iterator[Record]: ...
@@ -101,9 +121,21 @@ def _open_audit(run: Path, entry: Entry) -> StoredAudit:
     info = read_info(path) if entry.question else None
     if info and info.digests["question"] != entry.question:
         raise InputError(f"{path} answers another question than {MANIFEST}; run the audit again")
-    return StoredAudit(
-        entry.name, entry.folder, path, entry.norm, entry.epsilon, info, entry.error, entry.same_as
-    )
+    stated = entry.error, entry.same_as, entry.baseline
+    return StoredAudit(entry.name, entry.folder, run, entry.norm, entry.epsilon, info, *stated)
+
+
+def answered(folder: Path) -> tuple[str, float] | None:
+    """The question's digest and the epsilon, if `folder` is an audit's."""
+    with suppress(InputError, KeyError):
+        stored = read_json(folder / INFO, _Identity)
+        return stored.digests["question"], stored.epsilon
+    return None
+
+
+def answers(run: Path) -> dict[Path, tuple[str, float]]:
+    folders = (folder for pattern in (f"{EARLIER}/*", "*") for folder in run.glob(pattern))
+    return {f: answer for f in folders if f.name != PARTIAL and (answer := answered(f))}
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, get_args
 
-from msgspec import Struct, field
+from msgspec import Struct, convert, field
 
 from robaudit.errors import InputError
 from robaudit.results.binomial import Rate, fraction
@@ -137,7 +137,9 @@ def _audit(
     if audit.message:
         return audit
     try:
-        if baseline:
+        if stored.baseline:
+            audit.baseline = convert(stored.baseline, Change)
+        elif baseline:
             name, old = baseline.match(stored.name, stored.epsilon, info.digests, info.spec)
             audit.baseline = Change.between(name, old, tally)
     except InputError as error:

@@ -1,6 +1,7 @@
 """Holds a stored run's counterexamples against the model once more."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
 from itertools import islice
@@ -34,7 +35,8 @@ def reverify(run: StoredRun, spec_path: Path | None) -> Iterator[Verification]:
     if not infos:
         raise InputError(f"{run.path} holds no results to verify; run the audit first")
     spec = _stored_spec(run, infos[0], spec_path)
-    loader, named = Loader(spec), named_checkpoints(spec)
+    with _unless_moved(spec_path):
+        loader, named = Loader(spec), named_checkpoints(spec)
     loaded: dict[Path | None, Subject] = {}
     for audit in run.audits:
         if not audit.info:
@@ -42,8 +44,18 @@ def reverify(run: StoredRun, spec_path: Path | None) -> Iterator[Verification]:
             continue
         path = named.get(audit.name, Path(audit.info.checkpoint) if audit.info.checkpoint else None)
         if path not in loaded:
-            loaded = {path: loader.load(path)}
+            with _unless_moved(spec_path):
+                loaded = {path: loader.load(path)}
         yield _verify(audit, audit.info, loaded[path])
+
+
+@contextmanager
+def _unless_moved(spec_path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        hint = "" if spec_path else ". If the files have moved, name their spec with --spec"
+        raise InputError(f"{error}{hint}") from error.__cause__
 
 
 def _stored_spec(run: StoredRun, info: AuditInfo, spec_path: Path | None) -> Spec:
@@ -83,14 +95,14 @@ def _intact(
     audit: StoredAudit, ids: list[str], result: Verification
 ) -> Iterator[tuple[int, bytes]]:
     """The rows and files that are as they were written. The others go into `result`."""
-    recorded = []
+    recorded, folder = [], audit.path
     for row, record in enumerate(audit.records(Record)):
         recorded.append(record.id)
         if ids[row : row + 1] != [record.id]:
             break
         if not record.counterexample:
             result.not_kept += record.outcome == "broken"
-        elif not (path := audit.path / record.counterexample).is_file():
+        elif not (path := folder / record.counterexample).is_file():
             result.problems.append(f"sample {record.id}: {path} is missing")
         elif sha256(content := path.read_bytes()).hexdigest() != record.counterexample_sha256:
             result.problems.append(f"sample {record.id}: {path} was altered")

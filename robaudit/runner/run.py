@@ -1,10 +1,12 @@
 """A run, from taking its folder to writing its reports. The command and the API both call this."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import to_builtins
 
 from robaudit import reports
 from robaudit.errors import InputError
@@ -47,11 +49,17 @@ def execute(
     manifest = Manifest(store.FORMAT, command, [], str(spec_path.absolute()) if spec_path else None)
     if spec_path and not spec_path.is_file() and not out.exists():
         raise InputError(f"{spec_path} is no file; name a spec, or write one with `robaudit init`")
+    with _held(out):
+        return _fill(RunFolder(out, manifest), read_spec, watcher)
+
+
+@contextmanager
+def _held(out: Path) -> Iterator[None]:
     try:
         refuse_foreign(out)
         out.mkdir(parents=True, exist_ok=True)
         with locked(out):
-            return _fill(RunFolder(out, manifest), read_spec, watcher)
+            yield
     except OSError as error:
         raise _explained(error, out) from None
 
@@ -65,7 +73,12 @@ def _fill(folder: RunFolder, read_spec: Callable[[], "Spec"], watcher: Watcher) 
 
         Batch(spec, folder, watcher).audit_all()
         run = store.open_run(folder.path)
-        return Result(reports.write(run, gate), run)
+        summary = reports.write(run, gate)
+        if gate and gate.baseline:
+            for entry, audit in zip(folder.manifest.audits, summary.audits, strict=True):
+                entry.baseline = to_builtins(audit.baseline)
+            folder.save()
+        return Result(summary, run)
     except BaseException as error:
         with suppress(Exception):  # the first failure is the one to tell
             _record_failure(folder, error)
@@ -110,11 +123,12 @@ def rebuild_reports(path: Path, spec_path: Path | None) -> Result:
     from robaudit.yaml_file import read_section
 
     store.read_manifest(path)  # no lock file is left in a folder that holds no run
-    refuse_foreign(path)
-    with locked(path):
+    with _held(path):
         run = store.open_run(path)
-        gate = read_section(spec_path, "gate", Gate) if spec_path else _stored_gate(run)
-        return Result(reports.write(run, gate), run)
+        if not spec_path:
+            return Result(reports.write(run, _stored_gate(run)), run)
+        run = replace(run, audits=[replace(audit, baseline=None) for audit in run.audits])
+        return Result(reports.write(run, read_section(spec_path, "gate", Gate)), run)
 
 
 def _stored_gate(run: StoredRun) -> Gate | None:

@@ -24,11 +24,6 @@ _AUDIT_FILES = {
 _FILE_BROWSER_NOTES = {".DS_Store", "Thumbs.db"}
 
 
-class _Identity(Struct):
-    digests: dict[str, str]
-    epsilon: float
-
-
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Keep other commands out. The system lets go of the lock if this one is killed."""
@@ -71,12 +66,7 @@ class RunFolder:
             self.save()
         self._previous = [path / e.folder for e in store.read_manifest(path).audits if e.question]
         self._claimed: set[str] = set()
-        self._answers: dict[Path, tuple[str, float]] = {}
-        for file in chain(*(path.glob(f"{f}/{store.INFO}") for f in (f"{store.EARLIER}/*", "*"))):
-            with suppress(InputError, KeyError):
-                stored = store.read_json(file, _Identity)
-                self._answers[file.parent] = stored.digests["question"], stored.epsilon
-        self._answers.pop(path / store.PARTIAL, None)
+        self._answers = store.answers(path)
 
     def save(self) -> None:
         store.write_json(self.path / store.MANIFEST, self.manifest)

@@ -135,3 +135,61 @@ def test_a_missed_gate_is_a_verdict_and_a_mistake_is_an_error(tmp_path):
 def test_a_scripted_model_is_audited_like_its_source(tmp_path, expected):
     result = robaudit.audit_model(torch.jit.script(Net()), labelled(), out=tmp_path, **ASKED)
     assert outcomes(result) == expected
+
+
+def hooked(net):
+    kept = net.kept = {}
+    net.hidden.register_forward_hook(lambda layer, given, made: kept.update(last=made))
+    net.head.register_forward_pre_hook(lambda layer, given: net.drop(net.kept["last"].tanh()))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda net: setattr(net, "forward", torch.enable_grad()(net.forward)),
+        lambda net: setattr(net, "forward", torch.compile(net.forward)),
+        lambda net: setattr(net, "forward", lambda x, inner=net.forward: inner(x)),
+        hooked,
+    ],
+    ids=["decorated", "compiled", "default", "hooked"],
+)
+def test_a_function_that_encloses_the_model_runs_the_copy(wrap, expected, tmp_path):
+    net = Net()  # in training mode, where its dropout would show
+    net.history = [net.hidden(labelled()[0])]
+    wrap(net)
+    result = robaudit.audit_model(net, labelled(), out=tmp_path, **ASKED)
+    assert outcomes(result) == expected and not result.summary.audits[0].findings
+    assert not getattr(net, "kept", None)
+
+
+def test_inputs_may_be_a_list(expected, tmp_path):
+    x, y = labelled()
+    assert outcomes(robaudit.audit_model(Net(), (list(x), y), out=tmp_path, **ASKED)) == expected
+
+
+def test_a_result_keeps_its_records_when_its_folder_is_used_again(expected, tmp_path):
+    first = robaudit.audit_model(Net(), labelled(), out=tmp_path, **ASKED)
+    wider = ASKED | {"threat": {"norm": "linf", "epsilon": 0.5}}
+    second = robaudit.audit_model(Net(), labelled(), out=tmp_path, **wider)
+    assert outcomes(first) == expected != outcomes(second)
+
+
+def test_a_verdict_outlasts_its_baseline(tmp_path):
+    old, new, weaker = tmp_path / "old", tmp_path / "new", Net()
+    weaker.head.bias.data[0] += 5
+    robaudit.audit_model(Net(), labelled(), out=old, **ASKED)
+    failed = robaudit.audit_model(weaker, labelled(), out=new, gate={"baseline": old}, **ASKED)
+    robaudit.audit_model(weaker, labelled(), out=old, **ASKED)
+    assert failed.summary.verdict == "fail" and robaudit.read_run(new).summary == failed.summary
+
+
+def test_a_preset_and_its_stages_are_one_question(tmp_path):
+    robaudit.audit_model(Net(), labelled(), out=tmp_path / "a", **ASKED | {"attacks": "standard"})
+    listed = ASKED | {"attacks": ["probe", "cascade"], "gate": {"baseline": tmp_path / "a"}}
+    result = robaudit.audit_model(Net(), labelled(), out=tmp_path / "b", **listed)
+    assert result.summary.verdict == "pass"
+
+
+def test_a_lazy_model_is_refused(tmp_path):
+    with pytest.raises(robaudit.InputError, match="lazy layers"):
+        robaudit.audit_model(nn.LazyLinear(3), labelled(), out=tmp_path, **ASKED)
