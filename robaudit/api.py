@@ -1,8 +1,9 @@
 """Audits from Python. They run the command's own code, and leave the caller's state alone."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,16 @@ def _run(
 
 
 @contextmanager
+def _collector_spared() -> Iterator[None]:
+    """Or the garbage collector would walk all that the caller holds, torch included, many times."""
+    with ExitStack() as undo:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            undo.callback(gc.unfreeze)
+        yield
+
+
+@contextmanager
 def _undisturbed() -> Iterator[None]:
     """The caller's modes do not reach the audit, nor the audit's random draws the caller."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
@@ -92,6 +103,7 @@ def _undisturbed() -> Iterator[None]:
     try:
         torch.set_default_dtype(torch.float32)
         with (
+            _collector_spared(),
             nullcontext() if on_cpu else torch.device("cpu"),  # it slows every call a little
             torch.inference_mode(False),
             torch.enable_grad(),

@@ -15,6 +15,11 @@ class Rows:
         )
 
 
+def finite_rows(values: Tensor) -> Tensor:
+    """Several times quicker than `isfinite`: nought times infinity is NaN."""
+    return (values * 0).sum(dim=1) == 0
+
+
 def _take(value: Any, index: Tensor | slice) -> Any:
     if isinstance(value, Tensor):
         return value[index] if isinstance(index, slice) else value.index_select(0, index)

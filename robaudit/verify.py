@@ -5,6 +5,7 @@ model at full precision.
 """
 
 from dataclasses import dataclass
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from robaudit.batches import Batches
 from robaudit.classifier import Classifier
 from robaudit.results.records import Answer, Checks, Counterexample, Draws
+from robaudit.rows import finite_rows
 from robaudit.threat.goal import Goal
 from robaudit.threat.predicates.base import confidence
 from robaudit.threat.region import Region, Space
@@ -40,7 +42,7 @@ class Hearing:
 
     @property
     def finite(self) -> Tensor:
-        return self.outputs.isfinite().all(dim=1)
+        return finite_rows(self.outputs)
 
     def answers(self) -> list[Answer]:
         columns = self.finite, self.outputs.argmax(1), confidence(self.outputs, self.kind)
@@ -120,8 +122,10 @@ class Judge:
         for row in success.nonzero()[:, 0].tolist():
             file = files[row] if files else space.encoding.encode(inputs[row], space.bounds)
             counterexamples[row] = Counterexample(space.encoding.suffix, file)
-        results = zip(*(test.tolist() for test in tests.values()), strict=True)
-        checks = [Checks(**dict(zip(tests, result, strict=True))) for result in results]
+        columns = (
+            tests[k].tolist() if k in tests else repeat(None) for k in Checks.__struct_fields__
+        )
+        checks = list(map(Checks, *columns))
         return Ruling(hearing, realized, checks, feasible, success, counterexamples)
 
 

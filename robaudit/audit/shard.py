@@ -120,7 +120,9 @@ class ShardAudit:
         if not region.radius:
             return advance(1)
         oracles = rig.oracles(region, plan.widths[level] if plan.widths else (), traced=repairing)
-        ledger.triage.predicted = ledger.subjects.clean.best_gain(region).nan_to_num(0)
+        clean = ledger.subjects.clean
+        (gains,) = rig.batches.map(lambda at: [clean[at].best_gain(region[at])], len(ledger.open))
+        ledger.triage.predicted = gains.nan_to_num(0)
         warm = ledger.triage.probed is not None
         rounds = schedule(self.rounds, plan, plan.wary or repairing, warm)
         by_class = ledger.triage.lowest.shape[1] > 1

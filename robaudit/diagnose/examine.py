@@ -8,6 +8,7 @@ from robaudit.diagnose import outputs, repair, shortcuts
 from robaudit.diagnose.jumps import check_for_jumps
 from robaudit.diagnose.sentinel import post_sentinel
 from robaudit.diagnose.witnesses import Witnesses
+from robaudit.rows import finite_rows
 from robaudit.search.rig import Rig
 from robaudit.search.sizing import Sizes
 from robaudit.threat.region import Region
@@ -48,7 +49,7 @@ def _call_witnesses(rig: Rig, pool: Region, count: int, seed: int) -> Witnesses 
     """The first samples whose outputs are finite, repeated if there are too few."""
     for region in (pool[:count], pool):
         clean = rig.judge.outputs(pool.space.unflatten(region.origin))
-        usable = clean.isfinite().all(dim=1).nonzero()[:, 0]
+        usable = finite_rows(clean).nonzero()[:, 0]
         if len(usable):
             rows = usable[torch.arange(min(count, rig.batches.size)) % len(usable)]
             return Witnesses(rig, region[rows], clean[rows], seed)

@@ -54,7 +54,10 @@ class Checks:
 
     def _survivors(self) -> Tensor:
         """Without those that have no room to move at all, for which any gradient will do."""
-        below, above = self.ledger.subjects.region.room
+        region = self.ledger.subjects.region
+        if not region.space.gridded and region.space.frozen is None:
+            return self.ledger.open
+        below, above = region.room
         return self.ledger.open & ((above - below).amax(dim=1) > 0)
 
     def _suspects(self) -> Tensor:

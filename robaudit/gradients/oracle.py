@@ -45,8 +45,9 @@ class Reading(Rows):
 
     def with_gradient(self, gradient: Tensor, unit: Tensor) -> Self:
         """`gradient` is that of the drive over `unit`."""
-        size = gradient.abs().mean(dim=1, keepdim=True)
-        self.gradient = gradient.div(size).nan_to_num_(0, 0, 0)
+        scratch = gradient.abs()
+        size = scratch.mean(dim=1, keepdim=True)
+        self.gradient = torch.div(gradient, size, out=scratch).nan_to_num_(0, 0, 0)
         self.size = (size[:, 0] * unit).nan_to_num(nan, nan)
         return self
 

@@ -1,12 +1,14 @@
 """All that is known about some samples under one epsilon. Only the judge's rulings settle them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import inf
 
 import torch
 from torch import Tensor
 
 from robaudit.gradients.oracle import Reading
+from robaudit.rows import finite_rows
 from robaudit.search.result import Result
 from robaudit.search.triage import Triage
 from robaudit.search.trials import Ruled, Subjects, trials
@@ -33,8 +35,7 @@ class Ledger:
         probed = None if closest is None else self.judged_margins()
         self.triage = Triage(subjects.goal.gaps(subjects.clean.scores), probed)
 
-        # Each sample's best proposal, as the search ranks them.
-        self.closest = torch.zeros_like(subjects.region.origin) if closest is None else closest
+        self._head_start = closest
         self.rank = torch.full_like(subjects.loss, inf)
         self.unjudged: dict[int, str] = {}  # the stage behind each one that is not yet on record
 
@@ -42,11 +43,17 @@ class Ledger:
         self.least_gradient = subjects.clean.size.clone()  # NaN once any was not finite
         self.most_gradient = subjects.clean.size.nan_to_num(0)
 
+    @cached_property
+    def closest(self) -> Tensor:
+        """Each sample's best proposal, as the search ranks them."""
+        given = self._head_start
+        return torch.zeros_like(self.subjects.region.origin) if given is None else given
+
     def judged_margins(self) -> Tensor:
         return self.subjects.loss.new_tensor([result.margin for result in self.results])
 
     def observe(self, samples: Tensor, reading: Reading, gaps: Tensor) -> None:
-        spoiled = ~reading.outputs.isfinite().all(dim=1)
+        spoiled = ~finite_rows(reading.outputs)
         self.saw_non_finite.index_put_((samples,), spoiled, accumulate=True)
         self.triage.observe(samples, gaps.masked_fill(spoiled[:, None], inf))
         if reading.has_gradient:
@@ -59,7 +66,8 @@ class Ledger:
 
     def keep_closest(self, samples: Tensor, proposed: Tensor, rank: Tensor, stage: str) -> None:
         rows = best_rows(samples, rank, rank < self.rank[samples])
-        self.closest[samples[rows]], self.rank[samples[rows]] = proposed[rows], rank[rows]
+        self.closest.index_copy_(0, samples[rows], proposed.index_select(0, rows))
+        self.rank[samples[rows]] = rank[rows]
         self.unjudged.update(dict.fromkeys(samples[rows].tolist(), stage))
 
     def judge_closest(self) -> None:
@@ -67,7 +75,7 @@ class Ledger:
         still_open = self.open.tolist()
         if waiting := {row: stage for row, stage in self.unjudged.items() if still_open[row]}:
             samples = torch.tensor(list(waiting), device=self.open.device)
-            self.submit(samples, list(waiting.values()), self.closest[samples])
+            self.submit(samples, list(waiting.values()), self.closest.index_select(0, samples))
 
     def submit(
         self, samples: Tensor, stages: Sequence[str], proposed: Tensor, delta: Tensor | None = None

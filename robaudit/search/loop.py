@@ -63,7 +63,7 @@ def search(
     attack, region = round.attack, ledger.subjects.region[samples]
     goal = ledger.subjects.goal[samples]
     goal = replace(goal, way=ways, guide=usual(goal.case) if round.guided else None)
-    proposed, state = attack.start(region, ledger.closest[samples], chance)
+    proposed, state = attack.start(region, ledger.closest.index_select(0, samples), chance)
     rank = torch.full_like(goal.unit, inf)
     jobs = Jobs(samples, region, goal, proposed, state, proposed, rank, rank < 0)
     oracle, steps = oracles.first_for(round), range(attack.steps + 1)

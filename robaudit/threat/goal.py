@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from robaudit.rows import Rows
+from robaudit.rows import Rows, finite_rows
 from robaudit.threat.predicates.base import Case, Predicate, soft_max
 
 # How many of the highest classes set a sample's unit.
@@ -31,7 +31,7 @@ class Goal(Rows):
         return self.predicate.objective(self.case.targets is not None)
 
     def holds(self, outputs: Tensor) -> Tensor:
-        return self.predicate.holds(outputs, self.case) & outputs.isfinite().all(dim=1)
+        return self.predicate.holds(outputs, self.case) & finite_rows(outputs)
 
     def gaps(self, scores: Tensor) -> Tensor:
         return self.predicate.gaps(scores, self.case)

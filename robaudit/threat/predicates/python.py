@@ -9,6 +9,7 @@ from torch import Tensor
 
 from robaudit.errors import InputError
 from robaudit.reference import Reference
+from robaudit.rows import finite_rows
 from robaudit.threat.predicates.base import Case, Predicate
 from robaudit.threat.predicates.prediction import usual
 from robaudit.user_code import blame
@@ -68,7 +69,7 @@ class Python(Predicate):
                 f"{list(said.shape)} for {len(outputs)} rows; return one bool for each row, or one "
                 "margin made from the outputs by torch operations, negative for a success"
             )
-        if (said.isnan() & outputs.isfinite().all(dim=1)).any():
+        if (said.isnan() & finite_rows(outputs)).any():
             raise InputError(f"threat.success: {self.function} returned NaN; return a number")
         return said
 
