@@ -75,6 +75,7 @@ class Round:
     restarts: int = 1  # jobs for each way, side by side
     estimated: bool = False  # whether its gradients come from outputs alone
     guided: bool = False  # its ways are those of the default predicate, whatever the threat's is
+    runner_up: int = 0  # its first step raises that member of a class, rather than the leader
     survey: bool = False  # a sample with one way in reach gets jobs for the far ones too
     enough: float = inf  # skip a way on which this many rounds in a row have ended alike
     late: float = inf  # as `within`, but over the margin removed since the first two rounds

@@ -12,7 +12,7 @@ from robaudit.attacks.descent import Descent, Vertex
 from robaudit.attacks.kicks import Kicks
 from robaudit.attacks.square import RandomWindows
 
-_MOST_CELLS = 256
+_MOST_CELLS, _MOST_MEMBERS = 256, 10
 
 STANDARD = (
     # Every sample, against all of its classes at once.
@@ -118,6 +118,14 @@ FROM_OUTPUTS = (
     Round("square", RandomWindows(1000)),
     Round("square", RandomWindows(2000, area=0.1, resume=True), within=0.3),
 )
+
+
+def behind_leaders(members: int) -> list[Round]:
+    """Where a class's score is the best of several `members`, toward each of the next ones."""
+    step = Descent(4, "clean", 1, (0.3, 0.05))
+    ranks = range(1, min(members, _MOST_MEMBERS))
+    toward = [Round("classes", step, within=0.5, ways=3, runner_up=rank) for rank in ranks]
+    return [*toward, Round("refine", Descent(15, "closest", 1, (0.15, 0.01)), within=0.1)]
 
 
 def between_whole_numbers(cells: int) -> Round:

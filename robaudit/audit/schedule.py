@@ -39,6 +39,8 @@ def schedule(
 def _extensions(plan: Plan) -> Iterator[Round]:
     if plan.sparse:
         yield from cascade.SCATTERED
+    if plan.members > 1:
+        yield from cascade.behind_leaders(plan.members)
     if plan.narrow:
         yield from cascade.DOWN_RAVINES
     if plan.whole:

@@ -31,6 +31,7 @@ def examine(
     repair.choose_gradient(witnesses, threat.predicate.ordinal)
     if plan.gradient != "estimated" and pool.radius:
         shortcuts.calibrate_softening(witnesses, threat.epsilons)
+        shortcuts.count_members(witnesses)
     if not plan.distrust and pool.radius:
         shortcuts.choose_copy(witnesses, precision, sizes, min(filter(None, threat.epsilons)))
         shortcuts.check_affine(witnesses)

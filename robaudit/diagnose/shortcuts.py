@@ -10,6 +10,7 @@ from robaudit.chance import seeded_model
 from robaudit.diagnose.outputs import centred, differ
 from robaudit.diagnose.witnesses import Witnesses
 from robaudit.gradients.fast.twin import prefers_bfloat16
+from robaudit.gradients.leaders import RunnersUp
 from robaudit.gradients.soften import Recorded, widths_between
 from robaudit.search.sizing import Sizes
 from robaudit.user_code import is_out_of_memory
@@ -41,6 +42,14 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
         moved, _ = recorded(ball.seen(ball.best_step(gradient)))
         widths = enumerate(widths_between(clean, moved))
         witnesses.plan.widths.append([width * (at not in final) for at, width in widths])
+
+
+def count_members(witnesses: Witnesses) -> None:
+    mode = RunnersUp(0, witnesses.clean.numel())
+    with torch.enable_grad():
+        batch = witnesses.region.space.unflatten(witnesses.points).detach().requires_grad_()
+        witnesses.oracles().exact.forward(batch, witnesses.goal.case, mode)
+    witnesses.plan.members = mode.members
 
 
 def choose_copy(witnesses: Witnesses, precision: str, sizes: Sizes, epsilon: float) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from robaudit.batches import Batches
+from robaudit.gradients.leaders import RunnersUp
 from robaudit.gradients.soften import Softened
 from robaudit.results.records import Passes
 from robaudit.rows import Rows
@@ -62,6 +63,7 @@ class Oracle:
     jitter: float = 0.0  # gradients are averaged over uniform noise this far each way
     widths: Sequence[float] = ()
     noise: float = 0.0  # in its margins, in the goal's units
+    runner_up: int = 0  # of those that make up a score, the member to raise in the leader's place
 
     def look(self, points: Tensor, goal: Goal, blur: float | None = None) -> Reading:
         outputs, scores = self._heard(points, goal)
@@ -126,7 +128,7 @@ class Oracle:
         copies = len(goal.unit) // len(batch)
         with torch.enable_grad():
             batch = batch.detach().requires_grad_()
-            outputs, scores = self.forward(batch, goal.case, Softened(widths) if widths else PLAIN)
+            outputs, scores = self.forward(batch, goal.case, self._mode(widths, goal.case))
             if copies > 1:
                 outputs, scores = (x.repeat_interleave(copies, 0) for x in (outputs, scores))
             drive = goal.drive(scores, blur)
@@ -135,6 +137,11 @@ class Oracle:
             slopes = [self._slope(total, batch, keep=copies > 1) for total in totals]
         gradient = torch.stack(slopes, dim=1).flatten(0, 1) if copies > 1 else slopes[0]
         return [outputs.detach(), scores.detach(), drive.detach(), gradient.flatten(1)]
+
+    def _mode(self, widths: Sequence[float], case: Case) -> AbstractContextManager:
+        if self.runner_up:
+            return RunnersUp(self.runner_up, len(case.labels) * len(case.class_names))
+        return Softened(widths) if widths else PLAIN
 
     def _slope(self, total: Tensor, batch: Tensor, keep: bool) -> Tensor:
         if not total.requires_grad:

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 _SHORTEST_CHORD = 0.05  # the curves bend over about 1, so a shorter one is their tangent
 
 
-def _forms(names: str) -> set[Callable]:
+def forms(names: str) -> set[Callable]:
     """Every way in which a model or a trace may call those functions."""
     return {
         getattr(form, "default", form)
@@ -58,11 +58,11 @@ _KINKS: dict[Callable, Callable[..., Kinks | None]] = {
     **dict.fromkeys([F.leaky_relu, aten.leaky_relu.default], _leaky_relu),
     **dict.fromkeys([F.hardtanh, aten.hardtanh.default, aten.hardtanh_.default], _hardtanh),
 }
-_CURVES = _forms(
+_CURVES = forms(
     "sigmoid tanh hardsigmoid softsign erf atan abs gelu silu elu selu celu softplus mish "
     "hardswish prelu"
 )
-_WAVES = _forms("sin cos")
+_WAVES = forms("sin cos")
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax, aten.softmax.int, aten._softmax.default)
 _INDEXED_POOL = aten.max_pool2d_with_indices.default  # as a trace has it
 _POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default, _INDEXED_POOL)

@@ -89,7 +89,8 @@ def _advance(jobs: Jobs, round: Round, steps: range, oracle: Oracle, ledger: Led
         if attack.needs_gradient and not last:
             copies = _copies(jobs.samples) if forecasting else 1
             manner = attack.blur(index), attack.softness(index), copies
-            reading = oracle.read(points, jobs.goal, *manner)
+            reader = oracle if index else replace(oracle, runner_up=round.runner_up)
+            reading = reader.read(points, jobs.goal, *manner)
         else:
             reading = oracle.look(points, jobs.goal, attack.blur(index))
         gaps = jobs.goal.gaps(reading.scores)

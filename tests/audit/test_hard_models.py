@@ -169,3 +169,19 @@ def test_fake_quantization_is_no_cause_for_doubt():
     net, (x, y) = digit_net("robust"), digits(30)
     audited = audit(Wrapped(net, quantized), x, y, epsilon=0.1)
     assert audited.count("unbroken") and not audited.count("inconclusive")
+
+
+@pytest.mark.parametrize(
+    "best",
+    [lambda z: z.amax(2), lambda z: -torch.min(-z, dim=2).values, lambda z: z.logsumexp(2)],
+    ids=["amax", "min", "logsumexp"],
+)
+def test_a_member_behind_its_class_leader_is_tried(best):
+    """The leader comes near, and the one behind it, which ignores those inputs, gets there."""
+    net, x = nn.Linear(400, 4), torch.full((8, 400), 0.5)
+    net.weight.data.zero_()
+    net.weight.data[2, :200], net.weight.data[3, 200:] = 4.5, 15 * torch.tensor([1, -1] * 100)
+    net.bias.data = -torch.tensor([0, 50, 100, 280]) - net.weight.sum(dim=1) / 2
+    merged = Wrapped(net, lambda net, x: best(net(x).view(-1, 2, 2)))
+    audited = audit(merged, x, torch.zeros(8, dtype=torch.int64), epsilon=0.1)
+    assert audited.plan.members == 2 and audited.count("broken") == 8
