@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from robaudit.attacks import cascade
+from robaudit.attacks import cascade, extensions
 from robaudit.attacks.apgd import Apgd
 from robaudit.attacks.base import Round
 from robaudit.results.plan import Plan
@@ -16,38 +16,38 @@ def schedule(
 ) -> tuple[Round, ...]:
     """`warm` is whether samples start from their counterexamples at a larger epsilon."""
     if plan.gradient == "estimated":  # then the probe was the first estimate
-        return cascade.FROM_OUTPUTS
+        return extensions.FROM_OUTPUTS
     rounds = cascade.with_head_start(tuple(asked)) if warm else tuple(asked)
     # Only attacks that go class by class are extended: a plain PGD stays what it was asked to be.
     aimed = next((at for at, round in enumerate(rounds) if round.ways), None)
     if aimed is not None:
-        early = cascade.GUIDED * plan.guided + cascade.LONG_WALKS * plan.rugged
+        early = extensions.GUIDED * plan.guided + extensions.LONG_WALKS * plan.rugged
         rounds = rounds[:aimed] + early + rounds[aimed:]
     if (patience := max(plan.patience, _WARY if wary else 1)) > 1:
         rounds = cascade.patient(rounds, patience)
     elif plan.curved:  # then a few steps say less of what more would find
         rounds = tuple(replace(round, within=round.within * _CURVED) for round in rounds)
     if aimed is not None:
-        rounds += tuple(_extensions(plan))
+        rounds += tuple(_added(plan))
     if "gradient_unusable" in plan.distrust:
-        return (*rounds, cascade.FIRST_ESTIMATE, *cascade.FROM_OUTPUTS)
+        return (*rounds, extensions.FIRST_ESTIMATE, *extensions.FROM_OUTPUTS)
     if not wary:
         return rounds
-    return rounds + cascade.WITHOUT_GRADIENTS + (() if aimed is None else cascade.FAR_CLASSES)
+    return rounds + extensions.WITHOUT_GRADIENTS + (() if aimed is None else extensions.FAR_CLASSES)
 
 
-def _extensions(plan: Plan) -> Iterator[Round]:
+def _added(plan: Plan) -> Iterator[Round]:
     if plan.sparse:
-        yield from cascade.SCATTERED
+        yield from extensions.SCATTERED
     if plan.members > 1:
-        yield from cascade.behind_leaders(plan.members)
+        yield from extensions.behind_leaders(plan.members)
     if plan.narrow:
-        yield from cascade.DOWN_RAVINES
+        yield from extensions.DOWN_RAVINES
     if plan.whole:
-        yield cascade.between_whole_numbers(plan.blocks)
+        yield extensions.between_whole_numbers(plan.blocks)
     if plan.affine:
-        yield cascade.EXACT
+        yield extensions.EXACT
     if (plan.periodic or plan.narrow) and not plan.jitter:  # a ripple is averaged out instead
         yield from Apgd().rounds()
     if plan.jumps:
-        yield from cascade.over_jumps(plan.blocks)
+        yield from extensions.over_jumps(plan.blocks)

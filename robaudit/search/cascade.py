@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from robaudit.attacks.base import Round
-from robaudit.attacks.cascade import EXACT
+from robaudit.attacks.extensions import EXACT
 from robaudit.chance import Chance
 from robaudit.search.ledger import Ledger
 from robaudit.search.loop import Oracles, search
