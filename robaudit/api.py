@@ -17,6 +17,8 @@ from robaudit.data import InMemory
 from robaudit.document import Document
 from robaudit.errors import InputError
 from robaudit.fields import Section
+from robaudit.models.copying import copied
+from robaudit.models.factory import unwrapped
 from robaudit.paths import typed_path
 from robaudit.runner.run import Result, Watcher, execute
 from robaudit.spec import Spec
@@ -54,15 +56,19 @@ def audit_model(
     """
 
     def read() -> Spec:
+        net = (
+            held.enter_context(copied(unwrapped(model))) if isinstance(model, nn.Module) else model
+        )
         given = {
-            "model": _section(models.InMemory, "model", {"net": model, "output": output}),
+            "model": _section(models.InMemory, "model", {"net": net, "output": output}),
             "data": _section(InMemory, "data", {**(data_options or {}), "source": data}),
             "preprocessing": preprocessing,
             "threat": threat,
         }
         return spec_from_mapping(given | sections, Path())
 
-    return _run(read, out, type(model).__name__, "audit_model(...)")
+    with ExitStack() as held:
+        return _run(read, out, type(model).__name__, "audit_model(...)")
 
 
 def _section(kind: type[Section], key: str, fields: Keys) -> Section:

@@ -1,5 +1,6 @@
 """Audits in this process and without a run folder, and the models that such tests share."""
 
+import copy
 import importlib.util
 from dataclasses import dataclass
 from functools import cache
@@ -51,7 +52,7 @@ class Audited:
 def audit(net, x, y, *, shard=None, output="logits", domain=None, top=None, **threat):
     """`threat` holds that section's keys, `domain` those of data, and `top` any other section."""
     sections = {
-        "model": models.InMemory(net=net, output=output),
+        "model": models.InMemory(net=copy.deepcopy(net), output=output),
         "data": data.InMemory(source=(x, y), **domain or {}),
         "preprocessing": [],
         "threat": {"norm": "linf"} | threat,

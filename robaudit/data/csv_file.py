@@ -4,11 +4,12 @@ import csv
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 import numpy as np
@@ -26,6 +27,7 @@ _FILES = ("file", "file_name", "filename", "file_path", "filepath", "path", "ima
 # 1,5 and 0,125 have a decimal comma; 1,250 alone could be either.
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d*,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")  # or three decimals
+_NUMERIC = re.compile(r"[-+\d.,]+")
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -85,28 +87,18 @@ class Csv(ColumnSource):
 
 
 class _Sheet:
-    """The header is the widest row near the top that names the label column."""
-
     def __init__(self, path: Path, label: str | None) -> None:
         self.path = path
         wanted = {fold(name) for name in ([label] if label else LABELS)}
         top = list(islice(self._lines(), MAX_TITLE_LINES))
-        widest = 1
-        for start, text in enumerate(top):
-            for separator in sorted(",;\t|", key=text.count, reverse=True):
-                names, lines = _first_row(top[start:], separator)
-                filled = [place + 1 for place, name in enumerate(names) if name]
-                if len(filled) > 1 and filled[-1] > widest and wanted & set(map(fold, names)):
-                    self.header, self.separator, self._skip = names, separator, start + lines
-                    widest = filled[-1]
-        if widest > 1:
-            return
-        first = next((text.strip() for text in top if text.strip()), "")
-        raise InputError(
-            f"{path} has no header row with a {label or 'label'!r} column and another, split by "
-            f"commas, semicolons or tabs (it starts {first!r:.200}); add one, or name the column "
-            "in data.columns.label"
-        )
+        if not (found := _find_header(top, wanted)):
+            first = next((text.strip() for text in top if text.strip()), "")
+            raise InputError(
+                f"{path} has no header row with a {label or 'label'!r} column and another, split "
+                f"by commas, semicolons or tabs (it starts {first!r:.200}); add one, or name the "
+                "column in data.columns.label"
+            )
+        self.header, self.separator, self._skip = found
 
     def _lines(self) -> Iterator[str]:
         try:
@@ -147,13 +139,36 @@ class _Sheet:
         return any(text.count(self.separator) == len(self.header) - 1 for text in inner)
 
 
-def _first_row(lines: list[str], separator: str) -> tuple[list[str], int]:
-    """Its cells, and how many lines it takes."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    try:
-        return [re.sub(r"\s*\n\s*", " ", cell.strip()) for cell in next(reader)], reader.line_num
-    except csv.Error:
-        return [], 0
+class _Row(NamedTuple):
+    cells: list[str]
+    separator: str
+    end: int  # its last line
+
+
+def _find_header(top: list[str], labels: set[str]) -> _Row | None:
+    """The last row that names a label column before the data begins: a title may do so too."""
+    header: _Row | None = None
+    for start in range(len(top)):
+        if header and start < header.end:
+            continue
+        rows = list(_readings(top, start))
+        under = [row for row in rows if header and row.separator == header.separator]
+        named = [row for row in under or rows if labels.intersection(map(fold, row.cells))]
+        if named and not (header and any(map(_NUMERIC.fullmatch, named[0].cells))):
+            header = named[0]
+        elif under:
+            break
+    return header
+
+
+def _readings(lines: list[str], start: int) -> Iterator[_Row]:
+    """By each separator that parts that row, the commonest first."""
+    for separator in sorted(",;\t|", key=lines[start].count, reverse=True):
+        reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+        with suppress(csv.Error):
+            cells = [re.sub(r"\s*\n\s*", " ", cell.strip()) for cell in next(reader)]
+            if sum(map(bool, cells)) > 1:
+                yield _Row(cells, separator, start + reader.line_num)
 
 
 def _refuse_doubtful_points(sheet: _Sheet, places: list[int]) -> None:

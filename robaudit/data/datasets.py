@@ -45,7 +45,9 @@ class InMemory(Source):
     def stored(self) -> Stored:
         source = self.source
         first = source[0] if isinstance(source, tuple | list) and source else None
-        listed = isinstance(source, tuple) and isinstance(first, list) and len(source) < 4
+        listed = (
+            isinstance(source, tuple) and isinstance(first, list) and all(map(np.ndim, first[:2]))
+        )
         if not (listed or hasattr(first, "shape")):
             return _from_dataset(source, "the dataset")
         inputs, *columns = source

@@ -95,13 +95,13 @@ def passed_over(weights: Path) -> list[Path]:
 
 
 def _checkpoints(paths: Iterable[Path], suffix: str = "") -> list[Path]:
-    return [
-        file
+    files = {
+        shards(file)[0]
         for file in paths
         if (file.suffix.lower() in SUFFIXES or file.suffix == suffix != "")
         and not (file.is_dir() or file.name.startswith(".") or _TRAINER_STATE.fullmatch(file.stem))
-        and file == shards(file)[0]
-    ]
+    }
+    return list(files)
 
 
 def _inside(folders: Iterable[Path]) -> list[Path]:
@@ -111,7 +111,8 @@ def _inside(folders: Iterable[Path]) -> list[Path]:
 
 def shards(path: Path) -> list[Path]:
     """All the files of a checkpoint that was saved in parts."""
-    if not (named := _SHARD.fullmatch(path.stem)):
+    named = _SHARD.fullmatch(path.stem)
+    if not (named and path.with_name(f"{named[1]}{path.suffix}.index.json").exists()):
         return [path]
     numbers = range(1, int(named[2]) + 1)
     return [path.with_stem(f"{named[1]}-{number:05}-of-{named[2]}") for number in numbers]

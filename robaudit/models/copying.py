@@ -1,81 +1,49 @@
-"""Copies a caller's module so that running the copy can neither read nor change the original."""
+"""Copies a caller's module, so that an audit leaves it as it was."""
 
 import copy
-from collections.abc import Iterable
-from functools import partial
-from types import CellType, FunctionType, MethodType
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from robaudit.user_code import blame
 
 
-def copied(net: nn.Module) -> nn.Module:
-    """`deepcopy` refuses tensors with a history, and shares functions with all that they enclose.
+@contextmanager
+def copied(net: nn.Module) -> Iterator[nn.Module]:
+    """A deep copy shares the functions that a model holds, such as hooks or a wrapped `forward`.
 
-    So a hook or a wrapped `forward` that refers to the model gets a twin that refers to the copy.
+    They may refer to the original. So while they can run, each layer of it is a view of its copy.
     """
-    held = _reached([net], through_functions=False)
-    owned = {at for at, part in held.items() if isinstance(part, nn.Module | Tensor | dict | list)}
-
-    def is_tied(value: Any) -> bool:
-        return not owned.isdisjoint(_reached([value], through_functions=True))
-
-    def own(value: Any) -> Any:
-        return copy.deepcopy(value, memo) if is_tied(value) else value
-
-    parts = _reached([net], through_functions=True).values()
-    tied = [part for part in parts if isinstance(part, FunctionType) and is_tied(part)]
-    memo: dict[int, Any] = {id(function): _blank(function) for function in tied}
-    for part in parts:
-        if isinstance(part, Tensor) and not part.is_leaf:
-            memo[id(part)] = part.detach().clone()
-    with torch.no_grad():  # or a scripted module's copied weights would have a history too
+    held = tree_leaves([list(vars(layer).values()) for layer in net.modules()])
+    functions = [part for part in held if _is_custom_function(part)]
+    # deepcopy refuses tensors with a history, such as pruned weights and kept activations.
+    memo: dict[int, Any] = {
+        id(part): part.detach().clone()
+        for part in held
+        if isinstance(part, Tensor) and not part.is_leaf
+    }
+    # Where a hook leaves activations, the copy must look for them.
+    cells = [cell for part in functions for cell in getattr(part, "__closure__", None) or ()]
+    memo |= {id(box): box for box in gc.get_referents(*cells) if type(box) in (dict, list)}
+    # With gradients on, a scripted module's copied weights would have a history too.
+    with blame("copying the model", "remove what copy.deepcopy cannot copy"), torch.no_grad():
         twin = copy.deepcopy(net, memo)
-        for function in tied:
-            blank = memo[id(function)]
-            for old, new in zip(function.__closure__ or (), blank.__closure__ or (), strict=True):
-                new.cell_contents = own(old.cell_contents)
-            blank.__globals__.update({name: own(value) for name, value in _named(function).items()})
-            blank.__defaults__ = own(function.__defaults__)
-            blank.__kwdefaults__ = own(function.__kwdefaults__)
-    return twin
+    with ExitStack() as undo:
+        for layer in list(net.modules()) if functions else ():
+            if id(layer) in memo:
+                undo.callback(object.__setattr__, layer, "__dict__", vars(layer))
+                object.__setattr__(layer, "__dict__", vars(memo[id(layer)]))
+        yield twin
 
 
-def _reached(waiting: list[Any], through_functions: bool) -> dict[int, Any]:
-    found: dict[int, Any] = {}
-    while waiting:
-        if id(value := waiting.pop()) not in found:
-            found[id(value)] = value
-            if through_functions or not isinstance(value, FunctionType):
-                waiting += _parts(value)
-    return found
-
-
-def _parts(value: Any) -> Iterable[Any]:
-    match value:
-        case nn.Module():
-            return vars(value).values()
-        case dict():
-            return value.values()
-        case list() | tuple():
-            return value
-        case partial():
-            return value.func, value.args, value.keywords
-        case MethodType():
-            return [value.__self__]
-        case FunctionType():
-            cells = (cell.cell_contents for cell in value.__closure__ or ())
-            return *cells, *_named(value).values(), value.__defaults__, value.__kwdefaults__
-    return ()
-
-
-def _named(function: FunctionType) -> dict[str, Any]:
-    """The globals that it uses."""
-    scope = function.__globals__
-    return {name: scope[name] for name in function.__code__.co_names if name in scope}
-
-
-def _blank(function: FunctionType) -> FunctionType:
-    cells = tuple(CellType() for _ in function.__closure__ or ())
-    return FunctionType(function.__code__, dict(function.__globals__), closure=cells)
+def _is_custom_function(value: Any) -> bool:
+    """Rather than one of torch's activations, which many layers keep."""
+    if not callable(value) or isinstance(value, nn.Module | type):
+        return False
+    name = getattr(value, "__name__", "")
+    return all(getattr(home, name, None) is not value for home in (torch, nn.functional))

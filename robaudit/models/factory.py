@@ -9,18 +9,17 @@ from torch import nn
 
 from robaudit.errors import InputError
 from robaudit.fields import Arguments
-from robaudit.models.copying import copied
 from robaudit.models.source import LoadedModel, Source
 from robaudit.reference import Reference
 from robaudit.user_code import blame
 
 
-def _unwrapped(net: nn.Module) -> nn.Module:
+def unwrapped(net: nn.Module) -> nn.Module:
     """Without what training put around it, which would tie it to devices or to shapes."""
     if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(net.module)
+        return unwrapped(net.module)
     compiled = getattr(net, "_orig_mod", None)
-    return net if compiled is None else _unwrapped(compiled)
+    return net if compiled is None else unwrapped(compiled)
 
 
 class Factory(Source):
@@ -43,11 +42,11 @@ class Factory(Source):
                 f"model.factory: {self.factory} returned {type(net).__name__}; "
                 "it must return an nn.Module"
             )
-        return LoadedModel(self._fill(_unwrapped(net), checkpoint))
+        return LoadedModel(self._fill(unwrapped(net), checkpoint))
 
 
 class InMemory(Source):
-    """A caller's module, which is copied and never touched."""
+    """A module that the audit may move and freeze."""
 
     net: InstanceOf[nn.Module]
     _call: str = PrivateAttr(default_factory=lambda: uuid4().hex)
@@ -61,6 +60,4 @@ class InMemory(Source):
         return type(net).__name__
 
     def _load(self, checkpoint: Path | None, device: torch.device) -> LoadedModel:
-        with blame("copying the model", "remove what copy.deepcopy cannot copy"):
-            net = copied(_unwrapped(self.net)).cpu()
-        return LoadedModel(self._fill(net, checkpoint))
+        return LoadedModel(self._fill(self.net.cpu(), checkpoint))

@@ -121,8 +121,8 @@ def _open_audit(run: Path, entry: Entry) -> StoredAudit:
     info = read_info(path) if entry.question else None
     if info and info.digests["question"] != entry.question:
         raise InputError(f"{path} answers another question than {MANIFEST}; run the audit again")
-    stated = entry.error, entry.same_as, entry.baseline
-    return StoredAudit(entry.name, entry.folder, run, entry.norm, entry.epsilon, info, *stated)
+    stated = entry.norm, entry.epsilon, info, entry.error, entry.same_as, entry.baseline
+    return StoredAudit(entry.name, entry.folder, run.absolute(), *stated)
 
 
 def answered(folder: Path) -> tuple[str, float] | None:

@@ -48,6 +48,8 @@ def test_each_feature_has_its_constraints(table):
         CLEAN.replace("\n", ",,\n\n,,,,,\n"),
         "Survey, 2024\nlabel\n\n" + CLEAN,
         "Class,Loans 2024\n" + CLEAN,
+        "Columns: age, débit, rooms, label\n" + CLEAN.replace(",", ";"),
+        "Columns: age, débit, rooms, label\n" + CLEAN,
         CLEAN.replace("rooms", '"rooms\n"'),
         "Unnamed: 0.1," + CLEAN.replace("\n", "\n7,", 2),
         CLEAN.replace("45", "age,débit,rooms,label\n45"),
@@ -131,6 +133,13 @@ def test_a_point_that_may_mark_thousands_is_refused(table):
         table(text, range=bounds)
     for plain in (text.replace(";", ","), text.replace("950", "9.5")):
         assert read_all(table(plain, range=bounds))[:, 0].tolist() == [80, 1.25]
+
+
+def test_no_later_row_is_taken_for_the_header(table):
+    noted = "age\tlabel\tnote\n1\tyes\ta, b, label, c\n2\tno\tclass\n"
+    assert len(table(noted, features=["age"], range=[0, 9])) == 2
+    with pytest.raises(InputError, match="line 4 has more cells"):
+        table(CLEAN + "age,débit,rooms,label,note\n1,2,3,no,x\n", features=["age"], range=[0, 99])
 
 
 def test_truth_values_are_features(table):

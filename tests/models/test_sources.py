@@ -15,6 +15,7 @@ from torch.nn.utils import prune
 from robaudit.classifier import Classifier
 from robaudit.errors import InputError
 from robaudit.models import InMemory, Model
+from robaudit.models.copying import copied
 from robaudit.steps import prepare
 
 MODEL = TypeAdapter(Model)
@@ -111,10 +112,12 @@ def test_a_missing_library_gets_its_install_command(load, monkeypatch, library):
 
 def test_a_module_in_memory_is_copied():
     net = nn.Sequential(prune.l1_unstructured(nn.Conv2d(1, 2, 1), "weight", 1), nn.Flatten())
-    source = InMemory(net=net)
-    model = source.load(*source.checkpoints())
     x = torch.ones(1, 1, 1, 1)
-    assert torch.equal(Classifier(model.net, (), (), "logits", (0, 1))(x), net(x))
+    with copied(net) as twin:
+        source = InMemory(net=twin)
+        model = source.load(*source.checkpoints())
+        outputs = Classifier(model.net, (), (), "logits", (0, 1))(x)
+    assert torch.equal(outputs, net(x))
     assert net.training and net[0].bias.requires_grad and model.channels == 1
     assert MODEL.dump_python(source, mode="json")["net"] == "Sequential"
 

@@ -139,8 +139,14 @@ def test_a_scripted_model_is_audited_like_its_source(tmp_path, expected):
 
 def hooked(net):
     kept = net.kept = {}
-    net.hidden.register_forward_hook(lambda layer, given, made: kept.update(last=made))
-    net.head.register_forward_pre_hook(lambda layer, given: net.drop(net.kept["last"].tanh()))
+
+    def keep(layer, given, made):
+        kept["last"] = net.seen = made
+
+    net.hidden.register_forward_hook(keep)
+    net.head.register_forward_pre_hook(
+        lambda *_: net.drop((net.kept["last"] / 2 + net.seen / 2).tanh())
+    )
 
 
 @pytest.mark.parametrize(
@@ -159,7 +165,7 @@ def test_a_function_that_encloses_the_model_runs_the_copy(wrap, expected, tmp_pa
     wrap(net)
     result = robaudit.audit_model(net, labelled(), out=tmp_path, **ASKED)
     assert outcomes(result) == expected and not result.summary.audits[0].findings
-    assert not getattr(net, "kept", None)
+    assert net.training and net.drop.training and not hasattr(net, "seen")
 
 
 def test_inputs_may_be_a_list(expected, tmp_path):

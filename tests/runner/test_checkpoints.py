@@ -71,6 +71,7 @@ def test_the_data_is_opened_once(project):
 def test_a_trainers_folder_of_sharded_checkpoints(project):
     def save(folder, seed):
         (project.path / folder).mkdir(parents=True, exist_ok=True)
+        (project.path / folder / "model.safetensors.index.json").write_text("{}")
         for number, (name, tensor) in enumerate(weights(seed).items(), 1):
             file = project.path / folder / f"model-{number:05}-of-00004.safetensors"
             save_file({name: tensor}, file)
@@ -85,3 +86,5 @@ def test_a_trainers_folder_of_sharded_checkpoints(project):
     final, said = names("out")
     assert final == ["model"] and "checkpoint-9" in said
     assert names("out/**")[0] == ["checkpoint-9", "checkpoint-10", "model"]
+    (project.path / "out/checkpoint-9/model-00001-of-00004.safetensors").unlink()
+    project.run("--weights", "out/**", expect=2)
