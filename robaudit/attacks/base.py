@@ -76,6 +76,7 @@ class Round:
     estimated: bool = False  # whether its gradients come from outputs alone
     guided: bool = False  # its ways are those of the default predicate, whatever the threat's is
     runner_up: int = 0  # its first step raises that member of a class, rather than the leader
+    lead_in: Attack | None = None  # finds each job's start, in a larger ball that shrinks to size
     survey: bool = False  # a sample with one way in reach gets jobs for the far ones too
     enough: float = inf  # skip a way on which this many rounds in a row have ended alike
     late: float = inf  # as `within`, but over the margin removed since the first two rounds
@@ -86,7 +87,8 @@ class Round:
     def effort(self) -> float:
         """A guess at the steps that it spends on the average sample."""
         share = min(1, self.within)
-        return (self.attack.steps + 1) * self.restarts * share * max(1, self.ways) ** share
+        steps = self.attack.steps + 1 + (self.lead_in.steps if self.lead_in else 0)
+        return steps * self.restarts * share * max(1, self.ways) ** share
 
 
 class Stage(Choice):

@@ -34,11 +34,21 @@ GUIDED = (
     Round("classes", Descent(8, "closest", 1, (0.2, 0.03))),
 )
 
-# For a sparse norm: many short descents, each of which begins on other elements.
+# For a sparse norm, under which a descent keeps to the few elements that it began on. Chance picks
+# those, or a larger budget does, which shows the elements that gain only together.
+_DRAWN_IN = Round(
+    "refine",
+    Descent(8, "clean", 0.5, (0.1, 0.02)),
+    within=0.4,
+    ways=2,
+    uneven=1,
+    lead_in=Descent(8, size=1, soft=(1, 0.15)),
+)
 SCATTERED = (
     Round("refine", Descent(10, "random", 2, (0.5, 0.03)), within=0.6, ways=4),
-    Round("refine", Descent(12, "random", 2, (0.3, 0.02)), within=0.35, ways=3, restarts=3),
-    Round("refine", Descent(15, "random", 2, (0.15, 0.01)), within=0.2, ways=2, restarts=6),
+    *[_DRAWN_IN] * 4,
+    Round("refine", Descent(12, "random", 2, (0.3, 0.02)), within=0.2, ways=3, restarts=3),
+    Round("refine", Descent(15, "random", 2, (0.15, 0.01)), within=0.12, ways=2, restarts=6),
     Round("refine", Descent(25, "closest", 1, (0.1, 0.01)), within=0.1, ways=1),
 )
 

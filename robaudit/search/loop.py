@@ -6,7 +6,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from robaudit.attacks.base import Round, State
+from robaudit.attacks.base import Attack, Round, State
 from robaudit.chance import Chance
 from robaudit.gradients.oracle import Oracle, Reading
 from robaudit.rows import Rows
@@ -19,6 +19,7 @@ from robaudit.threat.region import Region
 _EXACT_WITHIN, _LONG = 0.1, 10
 _GPU_STEPS_BETWEEN_SYNCS = 4
 _LEAST = 1e-300
+_WIDER = 3
 
 
 @dataclass
@@ -64,6 +65,8 @@ def search(
     goal = ledger.subjects.goal[samples]
     goal = replace(goal, way=ways, guide=usual(goal.case) if round.guided else None)
     proposed, state = attack.start(region, ledger.closest.index_select(0, samples), chance)
+    if round.lead_in:
+        proposed = _from_outside(round.lead_in, proposed, region, goal, oracles.fast)
     rank = torch.full_like(goal.unit, inf)
     jobs = Jobs(samples, region, goal, proposed, state, proposed, rank, rank < 0)
     oracle, steps = oracles.first_for(round), range(attack.steps + 1)
@@ -75,6 +78,19 @@ def search(
         _advance(jobs[near.nonzero()[:, 0]], round, steps, oracles.exact, ledger)
         jobs = jobs[(~near & ledger.open[jobs.samples]).nonzero()[:, 0]]
     _advance(jobs, round, steps, oracle, ledger)
+
+
+def _from_outside(
+    attack: Attack, proposed: Tensor, region: Region, goal: Goal, oracle: Oracle
+) -> Tensor:
+    """Its points are not feasible, so nothing that is seen at them goes on record."""
+    state: State = {}
+    for index in range(attack.steps):
+        ball = replace(region, radius=region.radius * _WIDER ** (1 - index / attack.steps))
+        delta = ball.project(proposed)
+        reading = oracle.read(ball.seen(delta), goal, attack.blur(index), attack.softness(index))
+        proposed, state = attack.step(index, delta, reading, state, ball)
+    return proposed
 
 
 def _advance(jobs: Jobs, round: Round, steps: range, oracle: Oracle, ledger: Ledger) -> Jobs:

@@ -185,3 +185,15 @@ def test_a_member_behind_its_class_leader_is_tried(best):
     merged = Wrapped(net, lambda net, x: best(net(x).view(-1, 2, 2)))
     audited = audit(merged, x, torch.zeros(8, dtype=torch.int64), epsilon=0.1)
     assert audited.plan.members == 2 and audited.count("broken") == 8
+
+
+def test_elements_that_gain_only_together_are_found_under_l1():
+    """Six elements have the steepest slopes, and fall just short. The next six win as a whole."""
+    layer, x = nn.Linear(200, 1, bias=False), torch.zeros(8, 200)
+    layer.weight.data = torch.tensor([[0.15] * 6 + [0.02] * 6 + [0.01] * 188])
+
+    def call(layer, x):
+        return F.pad(layer(x) + 20 * x[:, 6:12].prod(dim=1, keepdim=True) - 1, (1, 0))
+
+    y = torch.zeros(8, dtype=torch.int64)
+    assert audit(Wrapped(layer, call), x, y, norm="l1", epsilon=6).count("broken") == 8
