@@ -76,7 +76,9 @@ class Round:
     estimated: bool = False  # whether its gradients come from outputs alone
     guided: bool = False  # its ways are those of the default predicate, whatever the threat's is
     runner_up: int = 0  # its first step raises that member of a class, rather than the leader
-    lead_in: Attack | None = None  # finds each job's start, in a larger ball that shrinks to size
+    lead_in: Attack | None = None  # finds each job's start, off the record
+    wider: float = 1.0  # the lead-in begins in a ball this many times as large, which shrinks
+    branch: int | None = None  # the lead-in follows that one of the plan's branches
     survey: bool = False  # a sample with one way in reach gets jobs for the far ones too
     enough: float = inf  # skip a way on which this many rounds in a row have ended alike
     late: float = inf  # as `within`, but over the margin removed since the first two rounds

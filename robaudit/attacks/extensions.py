@@ -42,6 +42,7 @@ _DRAWN_IN = Round(
     within=0.4,
     ways=2,
     uneven=1,
+    wider=3,
     lead_in=Descent(8, size=1, soft=(1, 0.15)),
 )
 SCATTERED = (
@@ -86,6 +87,12 @@ def behind_leaders(members: int) -> list[Round]:
 def between_whole_numbers(cells: int) -> Round:
     """The best whole steps are seldom the best real ones, rounded."""
     return Round("square", Kicks(400, min(cells, _MOST_CELLS), varied=True), within=0.4)
+
+
+def along_branches(count: int) -> list[Round]:
+    """A branch that the model turns away from, or never took, may be the easier to fool."""
+    lead_in = Descent(24, size=0.7, momentum=0.5)
+    return [Round("classes", Descent(0), ways=9, lead_in=lead_in, branch=n) for n in range(count)]
 
 
 def over_jumps(cells: int) -> tuple[Round, ...]:

@@ -59,14 +59,14 @@ class Auditor:
         """Checks the model as a whole, on the first few samples, and plans the search."""
         meter = Meter(self.classifier.passes)
         with meter.stage("checks"), self._steady("examine"):
-            _, inputs = next(self._groups(range(min(_WITNESS_POOL, len(self.samples)))))
+            inputs = self._firsts(_WITNESS_POOL)
             products, written, largest = Tape(self.classifier, inputs[:1]).size()
             sizes = Sizes(products, written, largest, inputs[0].numel(), self.device)
             # The witnesses go in one batch, so that no finding depends on the spec's batch size.
             batch = max(self.batch_size or sizes.batch, sizes.witnesses)
             kind = self.classifier.output
             plan = Plan(kind=kind, batch_size=batch, wave=sizes.wave, blocks=sizes.blocks)
-            self._rig = rig = Rig(self.classifier, plan, inputs[:1])
+            self._rig = rig = Rig(self.classifier, plan, inputs)
             # Off any grid: these checks are about the model itself.
             domain = replace(self.samples.domain, whole=None)
             pool = self._region(inputs, Space(inputs.shape[1:], domain, Float(), self.device))
@@ -164,6 +164,9 @@ class Auditor:
         for group in groups.values():
             yield list(group), torch.stack(list(group.values())).to(self.device)
 
+    def _firsts(self, count: int) -> Tensor:
+        return next(self._groups(range(min(count, len(self.samples)))))[1]
+
     def _goal(self, rows: list[int], inputs: Tensor, rig: Rig) -> Goal:
         labels = torch.from_numpy(self.samples.labels[rows]).to(self.device)
         aims = self.threat.targets(self.samples, rows, lambda: rig.judge.outputs(inputs), self.seed)
@@ -178,7 +181,8 @@ class Auditor:
 
     def _rig_for(self, plan: Plan) -> Rig:
         if self._rig is None or self._rig.plan != plan:
-            self._rig = Rig(self.classifier, plan, self.samples.read([0])[0][None].to(self.device))
+            firsts = self._firsts(_WITNESS_POOL if plan.branches else 1)
+            self._rig = Rig(self.classifier, plan, firsts)
             self._size_batches(self._rig)
         return self._rig
 

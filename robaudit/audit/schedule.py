@@ -50,4 +50,5 @@ def _added(plan: Plan) -> Iterator[Round]:
     if (plan.periodic or plan.narrow) and not plan.jitter:  # a ripple is averaged out instead
         yield from Apgd().rounds()
     if plan.jumps:
+        yield from extensions.along_branches(len(plan.branches))
         yield from extensions.over_jumps(plan.blocks)

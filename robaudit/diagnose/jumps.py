@@ -1,5 +1,6 @@
 """Finds steps in a model's outputs, such as bins and hard gates make. No gradient shows them."""
 
+from collections import defaultdict
 from math import ceil, log
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 from robaudit.chance import Chance
 from robaudit.diagnose import differences
 from robaudit.diagnose.witnesses import Witnesses
+from robaudit.gradients.tape import Tape
 
 _SEGMENTS, _ZOOMS = 12, 4
 _NARROWING = _SEGMENTS / 3  # a zoom takes the stretch on either side too, lest a jump lie at an end
 # A jump matters above both: a share of what one step gains, and of the scores' spread.
 _OF_A_STEP, _OF_THE_UNIT = 0.1, 1e-3
+_MOST_BRANCHES = 4
 
 
 def check_for_jumps(witnesses: Witnesses, segments: int) -> None:
@@ -30,6 +33,24 @@ def check_for_jumps(witnesses: Witnesses, segments: int) -> None:
         )
     if plan.jumps:
         witnesses.report("outputs_jump", wary=True)
+        plan.branches = _branches(witnesses)
+
+
+def _branches(witnesses: Witnesses) -> list[int]:
+    """For the commonest sets of choices that the model makes, a sample on which it makes them."""
+    rig, takers = witnesses.rig, defaultdict(list)
+    for row, clean in enumerate(rig.firsts):
+        choices = Tape(rig.classifier, clean[None]).choices
+        if not choices:
+            return []
+        takers[str([choice.tolist() for choice in choices.values()])].append(row)
+    rows = [rows[0] for rows in sorted(takers.values(), key=len, reverse=True)[:_MOST_BRANCHES]]
+    try:
+        for row in rows:
+            rig.along(row, witnesses.region.space).read(witnesses.points, witnesses.goal)
+    except (RuntimeError, IndexError):  # its shapes depend on more than those choices
+        return []
+    return rows
 
 
 def _crosses_a_jump(witnesses: Witnesses, reach: Tensor, segments: int) -> bool:

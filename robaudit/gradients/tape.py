@@ -24,6 +24,7 @@ _STEEP = {"log", "log2", "log10", "log1p", "sqrt", "reciprocal", "angle"}
 _MUCH, _NEAR_ZERO = 1 / 32, 0.1
 _HALVES = (torch.float16, torch.bfloat16)
 _LEAST_CORRELATION = 0.5
+_MOST_CHOICES = 16
 
 
 class Call(NamedTuple):
@@ -90,15 +91,19 @@ class Tape(TorchDispatchMode):
         self.calls.append(Call(func, args, kwargs, result))
         return result
 
-    def replay(self, points: Tensor, skipped: int = 0, smooth: bool = False) -> Tensor:
+    def replay(
+        self, points: Tensor, skipped: int = 0, smooth: bool = False, held: bool = False
+    ) -> Tensor:
         """The output for `points`, or the result of the call before the last `skipped`.
 
         Gradients pass straight through rounding; with `smooth`, the values do too, and half
-        precision becomes single.
+        precision becomes single. With `held`, the `choices` stay as they were recorded.
         """
         shadows, connected = {id(self.input): points}, [points]
 
         def shadow(recorded: Tensor) -> Tensor:
+            if held and id(recorded) in self.choices:
+                return recorded.clone()
             if id(recorded) not in shadows:
                 value = self.brought.get(id(recorded), recorded)
                 fixed = isinstance(value, nn.Parameter)
@@ -124,6 +129,18 @@ class Tape(TorchDispatchMode):
             if any(id(given) in ids for given in _tensors(call.args, call.kwargs)):
                 ids.update(map(id, _tensors(call.result)))
         return ids
+
+    @cached_property
+    def choices(self) -> dict[int, Tensor]:
+        """By id: the truth values and indices, a few for each row, that pick a branch."""
+        most = min(_MOST_CHOICES * len(self.input), self.input.numel() - 1)
+        return {
+            id(given): given
+            for call in self.calls
+            for given in _tensors(call.args, call.kwargs)
+            if id(given) in self.varying and given.numel() <= most
+            if not (given.is_floating_point() or given.is_complex())
+        }
 
     def decides(self) -> bool:
         """Whether the input is ever rounded, or sets a truth value or an index that is used."""

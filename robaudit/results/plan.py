@@ -28,6 +28,7 @@ class Plan(Struct, kw_only=True):
     narrow: bool = False  # the ground has ravines, down which only many short steps get far
     decides: bool = False  # it compares, rounds or picks, or may do so outside torch
     jumps: bool = False  # the outputs have steps, which no gradient shows
+    branches: list[int] = []  # among the first samples, one for each way through the model
     sparse: bool = False  # the norm makes each choice of a few elements a local optimum
     whole: bool = False  # some features move only in whole steps
     guided: bool = False  # the predicate's one margin hides which class is the easiest

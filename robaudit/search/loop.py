@@ -1,12 +1,13 @@
 """The one loop that every attack runs in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
 
 import torch
 from torch import Tensor
 
-from robaudit.attacks.base import Attack, Round, State
+from robaudit.attacks.base import Round, State
 from robaudit.chance import Chance
 from robaudit.gradients.oracle import Oracle, Reading
 from robaudit.rows import Rows
@@ -19,7 +20,6 @@ from robaudit.threat.region import Region
 _EXACT_WITHIN, _LONG = 0.1, 10
 _GPU_STEPS_BETWEEN_SYNCS = 4
 _LEAST = 1e-300
-_WIDER = 3
 
 
 @dataclass
@@ -39,6 +39,7 @@ class Oracles:
     exact: Oracle
     fast: Oracle
     estimated: Oracle
+    branches: Sequence[Oracle] = ()
 
     def first_for(self, round: Round) -> Oracle:
         if round.estimated:
@@ -49,7 +50,7 @@ class Oracles:
         """With each layer's width multiplied by its own factor."""
         widths = (factors * torch.tensor(self.exact.widths)).tolist()
         exact, fast = (replace(oracle, widths=widths) for oracle in (self.exact, self.fast))
-        return Oracles(exact, fast, self.estimated)
+        return replace(self, exact=exact, fast=fast)
 
 
 def search(
@@ -66,7 +67,7 @@ def search(
     goal = replace(goal, way=ways, guide=usual(goal.case) if round.guided else None)
     proposed, state = attack.start(region, ledger.closest.index_select(0, samples), chance)
     if round.lead_in:
-        proposed = _from_outside(round.lead_in, proposed, region, goal, oracles.fast)
+        proposed = _led_in(round, proposed, region, goal, oracles)
     rank = torch.full_like(goal.unit, inf)
     jobs = Jobs(samples, region, goal, proposed, state, proposed, rank, rank < 0)
     oracle, steps = oracles.first_for(round), range(attack.steps + 1)
@@ -80,13 +81,14 @@ def search(
     _advance(jobs, round, steps, oracle, ledger)
 
 
-def _from_outside(
-    attack: Attack, proposed: Tensor, region: Region, goal: Goal, oracle: Oracle
-) -> Tensor:
-    """Its points are not feasible, so nothing that is seen at them goes on record."""
+def _led_in(round: Round, proposed: Tensor, region: Region, goal: Goal, oracles: Oracles) -> Tensor:
+    """Its points may be infeasible and its outputs not the model's, so none goes on record."""
+    attack = round.lead_in
+    assert attack
+    oracle = oracles.fast if round.branch is None else oracles.branches[round.branch]
     state: State = {}
     for index in range(attack.steps):
-        ball = replace(region, radius=region.radius * _WIDER ** (1 - index / attack.steps))
+        ball = replace(region, radius=region.radius * round.wider ** (1 - index / attack.steps))
         delta = ball.project(proposed)
         reading = oracle.read(ball.seen(delta), goal, attack.blur(index), attack.softness(index))
         proposed, state = attack.step(index, delta, reading, state, ball)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from robaudit.batches import Batches
 from robaudit.classifier import Classifier
+from robaudit.gradients.branches import BranchOracle
 from robaudit.gradients.estimated import EstimatedOracle
 from robaudit.gradients.fast.twin import fast_copy
 from robaudit.gradients.oracle import Oracle
@@ -20,8 +21,10 @@ from robaudit.verify import Judge
 
 
 class Rig:
-    def __init__(self, classifier: Classifier, plan: Plan, example: Tensor) -> None:
-        self.classifier, self.plan, self.example = classifier, plan, example
+    def __init__(self, classifier: Classifier, plan: Plan, firsts: Tensor) -> None:
+        """`firsts` are those of the first few inputs that have the shape of the very first."""
+        self.classifier, self.plan = classifier, plan
+        self.firsts, self.example = firsts, firsts[:1]
         self.batches = Batches(plan.batch_size)
         self._copies: dict[tuple[bool, bool], Callable[[Tensor], Tensor]] = {}
 
@@ -42,6 +45,9 @@ class Rig:
     def traced(self, space: Space) -> TracedOracle:
         return TracedOracle(**vars(self.native(space)), tap=self.plan.tap)
 
+    def along(self, row: int, space: Space) -> BranchOracle:
+        return BranchOracle(**vars(self.native(space)), example=self.firsts[row])
+
     def oracles(
         self, region: Region, widths: Sequence[float] = (), traced: bool = False
     ) -> Oracles:
@@ -61,13 +67,15 @@ class Rig:
             views = [self.native(space, precision) for precision in (full, plan.copy)]
         jitter = plan.jitter * region.spread
         exact, fast = (replace(view, widths=widths, jitter=jitter) for view in views)
-        return Oracles(exact, fast, estimated)
+        fits = space.shape == self.example.shape[1:]
+        branches = [self.along(row, space) if fits else exact for row in plan.branches]
+        return Oracles(exact, fast, estimated, branches)
 
     @cached_property
     def weights(self) -> Tensor:
         """Of an affine model: each class's gradient."""
         with torch.enable_grad():
-            point = self.example[:1].clone().requires_grad_()
+            point = self.example.clone().requires_grad_()
             outputs = self.classifier(point)[0]
             scores = outputs.log() if self.plan.kind == "probabilities" else outputs
             rows = [torch.autograd.grad(score, point, retain_graph=True)[0] for score in scores]

@@ -197,3 +197,23 @@ def test_elements_that_gain_only_together_are_found_under_l1():
 
     y = torch.zeros(8, dtype=torch.int64)
     assert audit(Wrapped(layer, call), x, y, norm="l1", epsilon=6).count("broken") == 8
+
+
+@pytest.mark.parametrize("picks_rows", [False, True])
+def test_an_early_exit_is_attacked_on_samples_that_do_not_take_it(picks_rows):
+    """The exit is taken where it is sure. The fallback is right wherever the ball reaches."""
+    torch.manual_seed(0)
+    early, x = nn.Linear(400, 1, bias=False), torch.full((8, 400), 0.5)
+    early.weight.data.sign_()
+    x[0] -= 0.1 * early.weight.data[0]
+
+    def call(early, x):
+        first = F.pad(early(x - 0.5), (1, 0))
+        sure, late = first[:, 1].abs() > 30, F.pad(x[:, :1] - 1, (1, 0))
+        if not picks_rows:
+            return torch.where(sure[:, None], first, late)
+        late[sure] = first[sure]
+        return late
+
+    audited = audit(Wrapped(early, call), x, torch.zeros(8, dtype=torch.int64), epsilon=0.1)
+    assert audited.outcomes() == ["unbroken"] + ["broken"] * 7
