@@ -137,16 +137,29 @@ class Region(Rows):
         return (self.origin + delta).clamp_(self.space.low, self.space.high)
 
     def _fit_grid(self, delta: Tensor) -> Tensor:
-        """The longest multiple of `delta` that is within the ball once it is received.
+        """A point that follows `delta`, and is within the ball once it is received."""
+        space = self.space
+        if self.norm.is_box and not space.encoding.lossy:
+            return self._moved(delta)
+        together = self._stretched(delta)
+        if space.whole is None or space.whole.all():
+            return together
+        # A whole step may need all of the budget, so the other features get only what is left.
+        first, second = (
+            self._stretched(delta * ~space.whole, (point.round() - self.origin) * space.whole)
+            for point in (together, self._stretched(delta * space.whole))
+        )
+        return first.where(torch.linalg.vecdot(first - second, delta)[:, None] >= 0, second)
+
+    def _stretched(self, delta: Tensor, fixed: Tensor | float = 0.0) -> Tensor:
+        """Moved by `fixed`, and by the longest multiple of `delta` that fits once it is received.
 
         Rounding a scaled gradient is the best step on a grid for its length, so the budget that
         plain rounding would waste goes to the one-level moves that gain most.
         """
-        if self.norm.is_box and not self.space.encoding.lossy:
-            return self._moved(delta)
 
         def scaled(share: Tensor) -> Tensor:
-            return self._moved((delta * (share / (1 - share))).clamp_(*self.room))
+            return self._moved((delta * (share / (1 - share))).add_(fixed).clamp_(*self.room))
 
         def fits(share: Tensor) -> Tensor:
             moved = self.space.received(scaled(share)) - self.origin

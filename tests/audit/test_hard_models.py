@@ -148,6 +148,15 @@ def test_whole_numbers_are_searched_as_well_as_by_trying_all():
     assert audited.marks("broken").tolist() == breakable.tolist() and 10 < breakable.sum() < 140
 
 
+@pytest.mark.parametrize("norm", ["l1", "l2"])
+def test_a_whole_step_may_take_all_of_the_budget(norm):
+    net, x = nn.Linear(2, 2), torch.tensor([[0, 5.0], [0, 4], [0, 3]])
+    net.weight.data, net.bias.data = torch.tensor([[0, 0], [3, 1.0]]), torch.tensor([6.5, 0])
+    domain = {"range": [0, 10], "whole": [0]}
+    audited = audit(net, x, torch.zeros(3, dtype=torch.int64), norm=norm, epsilon=1, domain=domain)
+    assert audited.outcomes() == ["broken", "broken", "unbroken"]
+
+
 def test_one_margin_hides_no_easier_class(tmp_path):
     """The class that leads is out of reach, and the last is not."""
     torch.manual_seed(0)
