@@ -20,7 +20,7 @@ from common import QUICKSTART, command, first_audit, run, timed
 import robaudit
 from robaudit import reports
 from robaudit.classifier import Classifier
-from robaudit.gradients.tape import Tape
+from robaudit.gradients import traced
 from robaudit.runner.audit_folder import AuditFolder
 
 SMALL, LARGE = 100, 1000
@@ -156,7 +156,7 @@ def models(folder: Path) -> None:
         with (
             tempfile.TemporaryDirectory() as out,
             stopwatch(
-                (Classifier, "forward"), (Tape, "replay"), (torch.autograd, "grad")
+                (Classifier, "forward"), (traced, "replay"), (torch.autograd, "grad")
             ) as passes,
         ):
             robaudit.run_spec(spec, out=out)

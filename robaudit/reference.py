@@ -14,7 +14,8 @@ from pydantic_core import core_schema
 from robaudit.errors import InputError
 from robaudit.fields import spec_folder, suggest
 from robaudit.paths import typed_path
-from robaudit.user_code import Imported, blame, import_source, without_bytecode
+from robaudit.user_code import blame
+from robaudit.user_modules import Imported, import_source, without_bytecode
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Reference:
     source: Path | str  # a file, or a module's dotted name
     name: str
     folder: Path  # the spec's, where imports are looked for too
+    afresh: bool = False  # whether its module runs again, even if another reference has run it
 
     def __str__(self) -> str:
         return f"{self.source}:{self.name}"
@@ -54,7 +56,7 @@ class Reference:
         if isinstance(self.source, Path) and not self.source.is_file():
             raise InputError(f"{self.source} does not exist; paths are relative to the spec")
         with blame(f"importing {self.source}", "mend it, or install what it imports"):
-            return import_source(self.source, self.folder)
+            return import_source(self.source, self.folder, self.afresh)
 
     @classmethod
     def _read(cls, value: Any, info: core_schema.ValidationInfo) -> "Reference":

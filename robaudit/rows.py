@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 
@@ -18,6 +19,11 @@ class Rows:
 def finite_rows(values: Tensor) -> Tensor:
     """Several times quicker than `isfinite`: nought times infinity is NaN."""
     return (values * 0).sum(dim=1) == 0
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    plain = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return plain.resolve_conj().cpu().contiguous().flatten().view(torch.uint8).numpy().data
 
 
 def _take(value: Any, index: Tensor | slice) -> Any:

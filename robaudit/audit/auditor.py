@@ -59,6 +59,8 @@ class Auditor:
         """Checks the model as a whole, on the first few samples, and plans the search."""
         meter = Meter(self.classifier.passes)
         with meter.stage("checks"), self._steady("examine"):
+            traces = self.traces()
+            traces = traces if traces == self.traces() else {}
             inputs = self._firsts(_WITNESS_POOL)
             products, written, largest = Tape(self.classifier, inputs[:1]).size()
             sizes = Sizes(products, written, largest, inputs[0].numel(), self.device)
@@ -78,7 +80,14 @@ class Auditor:
             seeded = self.seeded_outputs() if plan.draws > 1 else []
             if seeded and seeded != self.seeded_outputs():
                 seeded = []
-        return Examination(plan, [finding(code) for code in codes], meter.costs["checks"], seeded)
+        findings = [finding(code) for code in codes]
+        return Examination(plan, findings, meter.costs["checks"], seeded, traces)
+
+    def traces(self) -> dict[str, str]:
+        """Shows a changed constant even where the first samples' outputs do not."""
+        with self._steady("traced"):
+            tape = Tape(self.classifier, self._firsts(1))
+        return {f"{self.device.type}, torch {torch.__version__}": tape.digest()}
 
     def seeded_outputs(self) -> list[list[float | None]]:
         """One draw for each of the first samples, whatever the batch size."""

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 from pydantic import field_serializer
-from torch.utils.data import IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from robaudit.data.pictures import Picture
 from robaudit.data.source import Source, as_numpy
@@ -29,7 +30,8 @@ class Factory(Source):
     def stored(self) -> Stored:
         name = f"data.factory {self.factory}"
         with blame(f"calling {name}", "check it and data.args"):
-            dataset = self.factory.call(self.args)
+            # The file may seed the generator for a random split, or read data, as it is imported.
+            dataset = replace(self.factory, afresh=True).call(self.args)
         return _from_dataset(dataset, name)
 
 
@@ -51,7 +53,8 @@ class InMemory(Source):
         if not (listed or hasattr(first, "shape")):
             return _from_dataset(source, "the dataset")
         inputs, *columns = source
-        if len(columns) not in (1, 2) or any(len(column) != len(inputs) for column in columns):
+        paired = len(columns) in (1, 2) and all(map(np.iterable, source))
+        if not paired or any(len(column) != len(inputs) for column in columns):
             raise InputError("the data must be (inputs, labels), with one label for each input")
         if listed:  # as inputs of mixed sizes must be
             return _from_dataset(list(zip(*source, strict=True)), "the data")
@@ -108,16 +111,23 @@ def _from_dataset(dataset: Any, name: str) -> Stored:
         count = len(dataset)
     list(blocks(np.arange(min(count, 16)).repeat(2)))  # shows a random transform at once
     first = item(0) if count else ()
-    # torchvision's convention. After a target_transform, the names no longer go with the labels.
-    names = (
-        None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
-    )
     return Stored(
         name=name,
         count=count,
         blocks=blocks,
         labels=partial(column, 0),
         targets=partial(column, -1) if len(first) == 3 else None,
-        label_names=[str(name) for name in names] if isinstance(names, list | tuple) else (),
+        label_names=_label_names(dataset),
         channels_first=any(isinstance(value, torch.Tensor) for value in first[:1]),
     )
+
+
+def _label_names(dataset: Any) -> list[str]:
+    """By torchvision's convention. After a target_transform, they no longer go with the labels."""
+    names = getattr(dataset, "classes", None)
+    if isinstance(names, list | tuple):
+        return [] if getattr(dataset, "target_transform", None) else list(map(str, names))
+    if type(dataset) is Subset:
+        return _label_names(dataset.dataset)
+    parts = list(map(_label_names, dataset.datasets)) if type(dataset) is ConcatDataset else [[]]
+    return parts[0] if all(part == parts[0] for part in parts) else []

@@ -7,6 +7,7 @@ from robaudit.chance import seeded_model
 from robaudit.diagnose import differences, outputs
 from robaudit.diagnose.differences import SOUND, STRIDES, Agreement
 from robaudit.diagnose.witnesses import Witnesses
+from robaudit.gradients.replay import replay
 from robaudit.gradients.tape import Tape
 
 # Every operation is known, so only rounding stands between such a trace's gradient and the truth.
@@ -99,7 +100,7 @@ def _is_whole(tape: Tape, witnesses: Witnesses) -> bool:
     witnesses.rig.classifier.passes.forward += len(origin)
     try:
         with seeded_model(origin.device):
-            replayed = tape.replay(witnesses.region.space.unflatten(origin))
+            replayed = replay(tape, witnesses.region.space.unflatten(origin))
     except RuntimeError:  # its shapes depend on the input
         return False
     with seeded_model(origin.device):

@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from robaudit.gradients.oracle import Oracle
+from robaudit.gradients.replay import replay
 from robaudit.gradients.tape import Tape
 from robaudit.threat.goal import Goal
 from robaudit.threat.predicates.prediction import Misclassified, TargetReached
@@ -27,5 +28,5 @@ class BranchOracle(Oracle):
             goal = replace(goal, case=case, way=None, guide=TargetReached())
         tape = Tape(self.model, self.example.expand_as(batch).contiguous())
         self.passes.forward += len(batch)
-        branch = replace(self, model=partial(tape.replay, held=True))
+        branch = replace(self, model=partial(replay, tape, held=True))
         return Oracle._differentiate(branch, batch, goal, blur, widths)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from robaudit.gradients.oracle import PLAIN, Oracle
+from robaudit.gradients.replay import replay
 from robaudit.gradients.tape import Tape
 from robaudit.threat.goal import Goal
 from robaudit.threat.predicates.base import Case
@@ -28,7 +29,7 @@ class TracedOracle(Oracle):
         self.passes.forward += len(batch)
         with torch.enable_grad(), mode:  # what has a gradient is what a replay can smooth
             leaf = batch if batch.requires_grad else batch.detach().requires_grad_()
-            result = tape.replay(leaf, self.tap, smooth)
+            result = replay(tape, leaf, self.tap, smooth)
         scores = as_logits(result, len(batch)).log_softmax(1) if self.tap else case.scores(result)
         return tape.output, scores
 

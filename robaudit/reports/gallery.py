@@ -26,6 +26,11 @@ class Feature(NamedTuple):
     clean: float
     changed: float
 
+    @property
+    def digits(self) -> int:
+        """Enough to tell the two apart. Nine do that for any float32."""
+        return next((n for n in (6, 7, 8) if f"{self.clean:.{n}g}" != f"{self.changed:.{n}g}"), 9)
+
 
 class Card(NamedTuple):
     row: Row

@@ -46,6 +46,7 @@ class Examination(Struct):
     findings: list[Finding]
     cost: Cost
     seeded: list[list[float | None]] = []  # a randomized model's first outputs, if a seed sets them
+    traces: dict[str, str] = {}  # a digest of one pass, by the device and torch that made it
 
     @property
     def trusted(self) -> bool:

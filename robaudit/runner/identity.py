@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
@@ -16,6 +15,7 @@ from robaudit.data.samples import Samples
 from robaudit.errors import InputError
 from robaudit.models.checkpoints import shards
 from robaudit.reference import Reference
+from robaudit.rows import tensor_bytes
 from robaudit.spec import Question
 from robaudit.threat.domain import Domain
 
@@ -51,9 +51,8 @@ def net_digest(net: nn.Module) -> str:
         digest.update(repr([kind.__name__, code and (code.co_code, code.co_names)]).encode())
     for name, tensor in net.state_dict().items():
         if isinstance(tensor, Tensor):
-            plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-            digest.update(f"{name} {plain.dtype} {tuple(plain.shape)}".encode())
-            digest.update(plain.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            digest.update(tensor_bytes(tensor))
     return digest.hexdigest()
 
 

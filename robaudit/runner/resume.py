@@ -1,6 +1,7 @@
 """Whether a stored answer may be built on."""
 
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -38,7 +39,13 @@ class Replay:
                     return folder
         return None
 
+    @cached_property
+    def _traces(self) -> dict[str, str]:
+        return self.subject.auditor.traces()
+
     def _agrees(self, path: Path, examination: Examination) -> bool:
+        if any(examination.traces.get(kind, now) != now for kind, now in self._traces.items()):
+            return False
         if examination.plan.draws > 1:
             return all(map(_alike, examination.seeded, self.subject.auditor.seeded_outputs()))
         stored = [r.clean.outputs for r in islice(store.read_records(path, Record), REPLAYED)]

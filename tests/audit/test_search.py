@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from auditing import Wrapped, audit, digit_net, digits
 from torch import nn
 
-from robaudit.gradients.tape import Tape
+from robaudit.diagnose import repair
+from robaudit.gradients import traced
 
 
 def test_batches_and_shards_change_no_outcome_and_no_pruning():
@@ -59,8 +60,9 @@ def test_every_pass_is_counted(monkeypatch):
             outputs.register_hook(lambda gradient: seen.append(len(gradient)))
         return outputs
 
-    replay = Tape.replay  # it runs the model's operations without calling the model
-    monkeypatch.setattr(Tape, "replay", lambda *args: counted(replay(*args)))
+    replay = traced.replay  # it runs the model's operations without calling the model
+    for user in traced, repair:
+        monkeypatch.setattr(user, "replay", lambda *args: counted(replay(*args)))
     audited = audit(Wrapped(digit_net(), lambda net, x: counted(net(x))), *digits(20), epsilon=0.15)
     assert audited.passes == sum(seen)
 

@@ -107,7 +107,7 @@ def test_softening_keeps_the_forward_pass_and_narrows_to_the_true_slope(layer):
 @pytest.mark.parametrize(
     "layer",
     [nn.Tanh(), nn.Hardsigmoid(), nn.GELU("tanh"), nn.SiLU(inplace=True), nn.PReLU(3), torch.abs],
-    ids=str,
+    ids=lambda curve: getattr(curve, "__name__", str(curve)),
 )
 def test_a_softened_curve_keeps_its_values_and_has_the_slope_of_a_chord(layer):
     x = (torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0)) * 4).requires_grad_()

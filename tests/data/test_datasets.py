@@ -3,7 +3,7 @@ import pytest
 import torch
 from data_opening import as_floats, open_data, pixels, read_all
 from PIL import Image
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from robaudit.data import InMemory, ModelFacts
 from robaudit.errors import InputError
@@ -52,6 +52,21 @@ def test_a_failing_factory_is_the_users_error(factory):
         open_data(factory=factory)
 
 
+def test_a_seed_at_the_top_of_the_file_sets_the_split_every_time(tmp_path):
+    source = "import torch\ntorch.manual_seed(4)\n"
+    source += "val = lambda: [(x, 0) for x in torch.rand(3, 2)]"
+    (tmp_path / "split.py").write_text(source)
+    first, second = (read_all(open_data(factory=f"{tmp_path / 'split.py'}:val")) for _ in range(2))
+    assert torch.equal(first, second)
+
+
+def test_a_part_of_a_dataset_keeps_its_class_names():
+    named = TensorDataset(torch.rand(3, 2), torch.arange(3))
+    named.classes = ["cat", "ant", "bee"]
+    for source in named, Subset(named, [0, 1, 2]), Subset(ConcatDataset([named] * 2), [3, 4, 5]):
+        assert open_source(source, classes=["ant", "bee", "cat"]).labels.tolist() == [2, 0, 1]
+
+
 def test_tensors_and_datasets_agree():
     images, y = pixels(5, 6, 8, 3), torch.arange(5) % 3
     x = as_floats(images)
@@ -85,6 +100,7 @@ def test_in_memory_data_dumps_as_its_kind():
     ("source", "message"),
     [
         ((torch.zeros(3, 2), torch.zeros(2)), "one label for each"),
+        ((torch.zeros(3, 2), torch.tensor(1)), "one label for each"),
         (DataLoader([0]), r"its \.dataset"),
         ([{"image": 0}], r"is a dict; return \(input, label\)"),
         ([], "no samples"),

@@ -1,3 +1,4 @@
+import importlib
 import pickle
 import sys
 
@@ -39,6 +40,14 @@ def test_an_edit_counts_for_the_next_spec_and_not_for_a_running_one(tmp_path):
     assert (old.load(), old.code_digest()) == (1, digest)
     assert new.load() == 2
     assert new.code_digest() != digest
+
+
+def test_an_edit_counts_even_if_the_caller_imported_the_module_before_it(tmp_path):
+    (tmp_path / "widths.py").write_text("WIDTH = 1")
+    sys.path.insert(0, str(tmp_path))
+    assert importlib.import_module("widths").WIDTH == 1
+    files = {"nets.py": "from widths import WIDTH as build", "widths.py": "WIDTH = 22"}
+    assert refer(tmp_path, files=files).load() == 22
 
 
 def test_the_digest_ignores_the_place_and_unrelated_files(tmp_path):

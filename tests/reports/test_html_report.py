@@ -75,6 +75,11 @@ def test_gallery_lists_the_features_that_changed(tmp_path):
     assert rows == [("&lt;debt&gt;", "5", "2.5"), ("age", "30", "31")]
 
 
+def test_gallery_shows_a_small_change_of_a_large_value(tmp_path):
+    text = page(with_gallery(tmp_path, [1234567], np.float32([1234568]), feature_names=["price"]))
+    assert '<td class="n">1234567<td class="n">1234568' in text
+
+
 @pytest.mark.parametrize("content", [None, b"", b"not an array"])
 def test_gallery_leaves_out_a_lost_counterexample(tmp_path, content):
     run = with_gallery(tmp_path, [[[0.0]]], np.float32([[[0.25]]]))

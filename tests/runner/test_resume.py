@@ -197,6 +197,18 @@ def test_a_randomized_model_is_replayed_from_its_seed(project):
     assert "(examined)" in project.run().err
 
 
+@pytest.mark.parametrize("cap", ["{}", "torch.tensor({})"])
+def test_a_constant_from_a_file_counts_even_if_no_clean_output_changes(project, cap):
+    cap = cap.format("float(open('cap').read())")
+    source = f"import torch\nCAP = {cap}\nactivation = lambda x: x.tanh().clamp(max=CAP)\n"
+    (project.path / "layers.py").write_text(source)
+    (project.path / "cap").write_text("3")
+    project.run()
+    assert "(examined)" not in project.run().err
+    (project.path / "cap").write_text("2")
+    assert "(examined)" in project.run().err
+
+
 def test_a_predicate_that_reads_a_file_must_rule_as_it_did(project):
     (project.path / "rules.py").write_text(
         "def wins(outputs, labels):\n    return outputs[:, 0] + float(open('bar').read())\n"
