@@ -21,9 +21,13 @@ def finite_rows(values: Tensor) -> Tensor:
     return (values * 0).sum(dim=1) == 0
 
 
-def tensor_bytes(tensor: Tensor) -> memoryview:
+def tensor_bytes(tensor: Tensor) -> bytes:
+    if "sparse" in str(tensor.layout):
+        entries = tensor.to_sparse_coo().coalesce()
+        return tensor_bytes(entries.indices()) + tensor_bytes(entries.values())
     plain = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    return plain.resolve_conj().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+    packed = plain.flatten().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return packed.view(torch.uint8).numpy().tobytes()
 
 
 def _take(value: Any, index: Tensor | slice) -> Any:

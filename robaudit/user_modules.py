@@ -27,7 +27,7 @@ _imported_here: set[str] = set()
 def import_source(source: Path | str, folder: Path, afresh: bool = False) -> Imported:
     """Imports a file or a dotted name as it is on disk now, with its neighbours in reach.
 
-    With `afresh`, it runs again if it was only an earlier call that imported it.
+    With `afresh`, those of the user's modules that an earlier call imported run again.
     """
     callers = set(_users_modules().values()) - _texts_when_run.keys()
     if isinstance(source, str):
@@ -74,19 +74,21 @@ def without_bytecode() -> Iterator[None]:
 
 
 def _import_again(name: str, file: Path | None) -> ModuleType:
-    if name not in _imported_here or name not in _users_modules():
-        return _import(name, file)
-    earlier = sys.modules.pop(name)
+    """Other references keep the modules that they have."""
+    earlier = {known: sys.modules.pop(known) for known in _imported_here & _users_modules().keys()}
     try:
         return _import(name, file)
-    except Exception:  # it registers something, which may be done only once
-        return sys.modules.setdefault(name, earlier)
+    except Exception:  # one of them may register something, which can be done only once
+        if not earlier:
+            raise
+    finally:
+        sys.modules.update(earlier)
+    return _import(name, file)
 
 
 @without_bytecode()
 def _import(name: str, file: Path | None) -> ModuleType:
-    if name not in sys.modules:
-        _imported_here.add(name)
+    before = set(sys.modules)
     try:
         if file is None or name in sys.modules:
             return importlib.import_module(name)
@@ -98,6 +100,8 @@ def _import(name: str, file: Path | None) -> ModuleType:
     except BaseException:
         sys.modules.pop(name, None)
         raise
+    finally:
+        _imported_here.update(_users_modules().keys() - before)
 
 
 def _look_first_in(folders: list[Path]) -> None:

@@ -130,6 +130,5 @@ class Judge:
 
 
 def tolerated(epsilon: float, space: Space) -> float:
-    """The greatest distance that is within epsilon. Float32 cannot hold 8-bit levels exactly."""
-    level_error = 1e-7 * max(map(abs, space.bounds)) if space.encoding.eight_bit else 0
-    return epsilon * (1 + 1e-6) + level_error
+    """The greatest distance that is within epsilon."""
+    return epsilon * (1 + 1e-6) + space.level_error

@@ -40,10 +40,11 @@ def _branches(witnesses: Witnesses) -> list[int]:
     """For the commonest sets of choices that the model makes, a sample on which it makes them."""
     rig, takers = witnesses.rig, defaultdict(list)
     for row, clean in enumerate(rig.firsts):
-        choices = Tape(rig.classifier, clean[None]).choices
-        if not choices:
+        tape = Tape(rig.classifier, clean[None])
+        choices = [choice.tolist() for choice in tape.choices.values()]
+        if not (choices or tape.exits):
             return []
-        takers[str([choice.tolist() for choice in choices.values()])].append(row)
+        takers[len(tape.calls), str(choices)].append(row)
     rows = [rows[0] for rows in sorted(takers.values(), key=len, reverse=True)[:_MOST_BRANCHES]]
     try:
         for row in rows:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from robaudit.gradients.soften import Softened
 from robaudit.rows import tensor_bytes
 
 ROUNDING = {"round", "floor", "ceil", "trunc"}
@@ -24,6 +24,7 @@ _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _STEEP = {"log", "log2", "log10", "log1p", "sqrt", "reciprocal", "angle"}
 _MUCH, _NEAR_ZERO = 1 / 32, 0.1
 _MOST_CHOICES = 16
+_TO_PYTHON = {Tensor.tolist, Tensor.item, Tensor.__float__, Tensor.numpy, Tensor.__array__}
 
 
 class Call(NamedTuple):
@@ -60,6 +61,21 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
+class _Exits(TorchFunctionMode):
+    """Notes the tensors whose values leave torch, of which a dispatcher sees nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if func in _TO_PYTHON:
+            self.tensors.append(args[0])
+        return func(*args, **(kwargs or {}))
+
+
 class Tape(TorchDispatchMode):
     def __init__(self, model: Callable[[Tensor], Tensor], points: Tensor) -> None:
         super().__init__()
@@ -68,8 +84,9 @@ class Tape(TorchDispatchMode):
         self.seen = {id(self.input)}
         self.brought: dict[int, Tensor] = {}  # what no recorded operation made, as it first was
         # Under any function mode, attention layers avoid fused kernels that have no backward.
-        with torch.no_grad(), Softened(()), self:
+        with torch.no_grad(), _Exits() as exits, self:
             self.output = model(self.input)
+        self.exits = [tensor for tensor in exits.tensors if id(tensor) in self.varying]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -105,15 +122,14 @@ class Tape(TorchDispatchMode):
         most = min(_MOST_CHOICES * len(self.input), self.input.numel() - 1)
         return {
             id(given): given
-            for call in self.calls
-            for given in tensors_in(call.args, call.kwargs)
+            for given in tensors_in(self.exits, [(call.args, call.kwargs) for call in self.calls])
             if id(given) in self.varying and given.numel() <= most
             if not (given.is_floating_point() or given.is_complex())
         }
 
     def decides(self) -> bool:
-        """Whether the input is ever rounded, or sets a truth value or an index that is used."""
-        return any(
+        """Whether the input is ever rounded, read by Python, or used as a truth value or index."""
+        return bool(self.exits) or any(
             call.is_flat or call.name in ROUNDING or not given.is_floating_point()
             for call in self.calls
             for given in tensors_in(call.args, call.kwargs)

@@ -36,6 +36,8 @@ class Space:
         self.frozen = None if domain.frozen is None else flat(domain.frozen)
         self.whole = None if domain.whole is None else flat(domain.whole)
         self.bounds: Range = (float(domain.low.min()), float(domain.high.max()))
+        # Float32 cannot hold 8-bit levels exactly.
+        self.level_error = 1e-7 * max(map(abs, self.bounds)) * encoding.eight_bit
         self.gridded = encoding.eight_bit or self.whole is not None
 
     def under(self, encoding: Encoding) -> "Space":
@@ -163,7 +165,7 @@ class Region(Rows):
 
         def fits(share: Tensor) -> Tensor:
             moved = self.space.received(scaled(share)) - self.origin
-            return self.norm.measure(moved) <= self.radius * (1 + 1e-7)
+            return self.norm.measure(moved) <= self.radius * (1 + 1e-7) + self.space.level_error
 
         nothing = delta.new_zeros(len(delta), 1)
         halvings = 7 if self.space.encoding.lossy else 14

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -226,3 +227,42 @@ def test_an_early_exit_is_attacked_on_samples_that_do_not_take_it(picks_rows):
 
     audited = audit(Wrapped(early, call), x, torch.zeros(8, dtype=torch.int64), epsilon=0.1)
     assert audited.outcomes() == ["unbroken"] + ["broken"] * 7
+
+
+@pytest.mark.parametrize("read", [lambda x: x.tolist(), lambda x: [each.item() for each in x]])
+def test_a_threshold_in_python_is_found_though_no_witness_is_near_it(read):
+    net, x = nn.Linear(2, 2), torch.tensor([[0.2, 0.5]] * 32 + [[0.78, 0.5]])
+    net.weight.data, net.bias.data = torch.tensor([[0, 1.0], [0, 0]]), torch.zeros(2)
+
+    def call(net, x):
+        rows = zip(net(x), read(x[:, 0]), strict=True)
+        return torch.stack([scores.flip(0) if first > 0.8 else scores for scores, first in rows])
+
+    audited = audit(Wrapped(net, call), x, torch.zeros(33, dtype=torch.int64), epsilon=0.03)
+    assert audited.outcomes() == ["unbroken"] * 32 + ["broken"]
+
+
+@pytest.mark.parametrize("norm", ["l1", "l2"])
+def test_a_budget_of_whole_levels_is_spent_from_every_level(norm):
+    """The class turns when the first pixel is four levels above the mean of the others."""
+    net, x = nn.Sequential(nn.Flatten(), nn.Linear(16, 2)), torch.zeros(200, 1, 4, 4)
+    x[:] = torch.arange(200).view(-1, 1, 1, 1) / 255
+    net[1].weight.data = torch.tensor([[0.0] * 16, [255] + [-255 / 15] * 15])
+    net[1].bias.data = torch.tensor([3.99, 0])
+    y = torch.zeros(200, dtype=torch.int64)
+    assert audit(net, x, y, norm=norm, epsilon=4 / 255, encoding="png").count("broken") == 200
+
+
+@pytest.mark.parametrize(
+    "constant",
+    [
+        torch.ones(1, 3)[:, 1],
+        torch.from_numpy(np.zeros(0)),
+        torch.ones(2, dtype=torch.complex64).conj(),
+        torch.sparse_coo_tensor([[0], [1]], [1.0], (10**6, 10**6), check_invariants=True),
+    ],
+)
+def test_any_constant_can_be_traced(constant):
+    net, x, y = linear_case(2, samples=8)
+    model = Wrapped(net, lambda net, x: net(x) + (constant + constant).sum().abs().float())
+    assert audit(model, x, y, epsilon=0.1, top={"attacks": ["probe"]}).examination.traces

@@ -7,6 +7,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from robaudit.data import InMemory, ModelFacts
 from robaudit.errors import InputError
+from robaudit.reference import Reference
 
 FACTORY = """
 import torch
@@ -58,6 +59,17 @@ def test_a_seed_at_the_top_of_the_file_sets_the_split_every_time(tmp_path):
     (tmp_path / "split.py").write_text(source)
     first, second = (read_all(open_data(factory=f"{tmp_path / 'split.py'}:val")) for _ in range(2))
     assert torch.equal(first, second)
+
+
+def test_that_seed_counts_even_if_the_models_file_imported_it_first(tmp_path):
+    (tmp_path / "seeding.py").write_text("import torch\ntorch.manual_seed(4)")
+    (tmp_path / "net.py").write_text("import seeding as build")
+    source = "import seeding, torch\nval = lambda: [(x, 0) for x in torch.rand(3, 2)]"
+    (tmp_path / "split.py").write_text(source)
+    Reference(tmp_path / "net.py", "build", tmp_path).load()
+    torch.manual_seed(0)
+    found = read_all(open_data(factory=f"{tmp_path / 'split.py'}:val"))
+    assert torch.equal(found, torch.rand(3, 2, generator=torch.Generator().manual_seed(4)))
 
 
 def test_a_part_of_a_dataset_keeps_its_class_names():
