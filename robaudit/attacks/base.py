@@ -78,7 +78,8 @@ class Round:
     runner_up: int = 0  # its first step raises that member of a class, rather than the leader
     lead_in: Attack | None = None  # finds each job's start, off the record
     wider: float = 1.0  # the lead-in begins in a ball this many times as large, which shrinks
-    branch: int | None = None  # the lead-in follows that one of the plan's branches
+    branch: int | None = None  # its gradients follow that one of the plan's branches
+    steered: bool = False  # they lead to that branch first, wherever the model takes another
     survey: bool = False  # a sample with one way in reach gets jobs for the far ones too
     enough: float = inf  # skip a way on which this many rounds in a row have ended alike
     late: float = inf  # as `within`, but over the margin removed since the first two rounds

@@ -91,8 +91,13 @@ def between_whole_numbers(cells: int) -> Round:
 
 def along_branches(count: int) -> list[Round]:
     """A branch that the model turns away from, or never took, may be the easier to fool."""
-    lead_in = Descent(24, size=0.7, momentum=0.5)
-    return [Round("classes", Descent(0), ways=9, lead_in=lead_in, branch=n) for n in range(count)]
+    walk = Descent(20, size=0.7, soft=(0.2, 0.01), momentum=0.5)
+    # Steering alone is not enough: it would make a gate on confidence sure of the right class.
+    return [
+        Round("classes", walk, ways=ways, branch=branch, steered=steered)
+        for steered, ways in ((True, 3), (False, 9))
+        for branch in range(count)
+    ]
 
 
 def over_jumps(cells: int) -> tuple[Round, ...]:

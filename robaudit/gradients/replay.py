@@ -1,5 +1,6 @@
 """Runs a tape again, for the gradient of what the forward pass computed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,17 +15,22 @@ _LEAST_CORRELATION = 0.5
 
 
 def replay(
-    tape: Tape, points: Tensor, skipped: int = 0, smooth: bool = False, held: bool = False
+    tape: Tape,
+    points: Tensor,
+    skipped: int = 0,
+    smooth: bool = False,
+    holding: Callable[[Call, tuple, Any], None] | None = None,
 ) -> Tensor:
     """The output for `points`, or the result of the call before the last `skipped`.
 
     Gradients pass straight through rounding; with `smooth`, the values do too, and half
-    precision becomes single. With `held`, the `choices` stay as they were recorded.
+    precision becomes single. With `holding`, the tape's choices stay as they were recorded, and
+    it is shown each call that makes one, with its new arguments and result.
     """
     shadows, connected = {id(tape.input): points}, [points]
 
     def shadow(recorded: Tensor) -> Tensor:
-        if held and id(recorded) in tape.choices:
+        if holding and id(recorded) in tape.choices:
             return recorded.clone()
         if id(recorded) not in shadows:
             value = tape.brought.get(id(recorded), recorded)
@@ -36,6 +42,8 @@ def replay(
     for call in calls:
         args, kwargs = tree_map_only(Tensor, shadow, (call.args, call.kwargs))
         result = _run(call, args, kwargs, smooth)
+        if holding and any(id(made) in tape.choices for made in tensors_in(call.result)):
+            holding(call, args, result)
         for recorded, value in zip(tensors_in(call.result), tensors_in(result), strict=True):
             shadows[id(recorded)] = value = _bridged(value, connected)
             if value.grad_fn is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from robaudit.attacks.base import Round, State
 from robaudit.chance import Chance
+from robaudit.gradients.branches import BranchOracle
 from robaudit.gradients.oracle import Oracle, Reading
 from robaudit.rows import Rows
 from robaudit.search.ledger import Ledger, best_rows
@@ -39,9 +40,11 @@ class Oracles:
     exact: Oracle
     fast: Oracle
     estimated: Oracle
-    branches: Sequence[Oracle] = ()
+    branches: Sequence[BranchOracle] = ()
 
     def first_for(self, round: Round) -> Oracle:
+        if round.branch is not None and self.branches:
+            return replace(self.branches[round.branch], steered=round.steered)
         if round.estimated:
             return self.estimated
         return self.exact if round.within <= _EXACT_WITHIN else self.fast
@@ -67,7 +70,7 @@ def search(
     goal = replace(goal, way=ways, guide=usual(goal.case) if round.guided else None)
     proposed, state = attack.start(region, ledger.closest.index_select(0, samples), chance)
     if round.lead_in:
-        proposed = _led_in(round, proposed, region, goal, oracles)
+        proposed = _led_in(round, proposed, region, goal, oracles.fast)
     rank = torch.full_like(goal.unit, inf)
     jobs = Jobs(samples, region, goal, proposed, state, proposed, rank, rank < 0)
     oracle, steps = oracles.first_for(round), range(attack.steps + 1)
@@ -81,11 +84,10 @@ def search(
     _advance(jobs, round, steps, oracle, ledger)
 
 
-def _led_in(round: Round, proposed: Tensor, region: Region, goal: Goal, oracles: Oracles) -> Tensor:
-    """Its points may be infeasible and its outputs not the model's, so none goes on record."""
+def _led_in(round: Round, proposed: Tensor, region: Region, goal: Goal, oracle: Oracle) -> Tensor:
+    """Its points are not feasible, so nothing that is seen at them goes on record."""
     attack = round.lead_in
     assert attack
-    oracle = oracles.fast if round.branch is None else oracles.branches[round.branch]
     state: State = {}
     for index in range(attack.steps):
         ball = replace(region, radius=region.radius * round.wider ** (1 - index / attack.steps))

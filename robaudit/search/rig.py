@@ -67,8 +67,8 @@ class Rig:
             views = [self.native(space, precision) for precision in (full, plan.copy)]
         jitter = plan.jitter * region.spread
         exact, fast = (replace(view, widths=widths, jitter=jitter) for view in views)
-        fits = space.shape == self.example.shape[1:]
-        branches = [self.along(row, space) if fits else exact for row in plan.branches]
+        takers = plan.branches if space.shape == self.example.shape[1:] else []
+        branches = [replace(self.along(row, space), widths=widths) for row in takers]
         return Oracles(exact, fast, estimated, branches)
 
     @cached_property

@@ -266,3 +266,22 @@ def test_any_constant_can_be_traced(constant):
     net, x, y = linear_case(2, samples=8)
     model = Wrapped(net, lambda net, x: net(x) + (constant + constant).sum().abs().float())
     assert audit(model, x, y, epsilon=0.1, top={"attacks": ["probe"]}).examination.traces
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda s: s.argmax(1), lambda s: s.topk(1).indices[:, 0], lambda s: (s[:, 1] > 0).long()],
+)
+def test_a_router_is_steered_to_another_specialist(pick):
+    """No gradient reaches the router. The last sample, whose class is 1, is out of reach."""
+    torch.manual_seed(0)
+    router, x = nn.Linear(2000, 1, bias=False), torch.full((8, 2000), 0.5)
+    router.weight.data.sign_()
+    x[-1] += 0.3 * router.weight.data[0]
+
+    def call(router, x):
+        specialist = pick(F.pad(router(x - 0.5) - 190, (1, 0)))
+        return 5 * F.one_hot(specialist, 2) + F.pad(x[:, :1], (1, 0))
+
+    audited = audit(Wrapped(router, call), x, torch.tensor([0] * 7 + [1]), epsilon=0.1)
+    assert audited.outcomes() == ["broken"] * 7 + ["unbroken"]
