@@ -37,7 +37,7 @@ class Space:
         self.whole = None if domain.whole is None else flat(domain.whole)
         self.bounds: Range = (float(domain.low.min()), float(domain.high.max()))
         # Float32 cannot hold 8-bit levels exactly.
-        self.level_error = 1e-7 * max(map(abs, self.bounds)) * encoding.eight_bit
+        self.level_error = 1e-7 * max(map(abs, self.bounds)) if encoding.eight_bit else 0
         self.gridded = encoding.eight_bit or self.whole is not None
 
     def under(self, encoding: Encoding) -> "Space":
