@@ -1,11 +1,14 @@
 """One classifier, its samples and a threat: all that the commands ask of the search."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,7 +59,7 @@ class Auditor:
         self._rig: Rig | None = None
 
     def examine(self) -> Examination:
-        """Checks the model as a whole, on the first few samples, and plans the search."""
+        """Checks the model as a whole, on a few samples, and plans the search."""
         meter = Meter(self.classifier.passes)
         with meter.stage("checks"), self._steady("examine"):
             traces = self.traces()
@@ -174,7 +177,10 @@ class Auditor:
             yield list(group), torch.stack(list(group.values())).to(self.device)
 
     def _firsts(self, count: int) -> Tensor:
-        return next(self._groups(range(min(count, len(self.samples)))))[1]
+        """From each class in turn, since data is often sorted by class."""
+        met: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+        turns = [next(met[label]) for label in self.samples.labels.tolist()]
+        return next(self._groups(np.argsort(turns, kind="stable")[:count].tolist()))[1]
 
     def _goal(self, rows: list[int], inputs: Tensor, rig: Rig) -> Goal:
         labels = torch.from_numpy(self.samples.labels[rows]).to(self.device)

@@ -117,6 +117,8 @@ class ShardAudit:
         self, ledger: Ledger, level: int, advance: Callable[[float], None], repairing: bool = False
     ) -> None:
         rig, plan, region = self.rig, self.rig.plan, ledger.subjects.region
+        if region.space.gridded:
+            ledger.doubt(region.starts_outside(), "codec_out_of_ball")
         if not region.radius:
             return advance(1)
         oracles = rig.oracles(region, plan.widths[level] if plan.widths else (), traced=repairing)
@@ -131,8 +133,6 @@ class ShardAudit:
         with self.meter.stage("closest"):
             ledger.judge_closest()
         ledger.doubt(ledger.saw_non_finite, "non_finite_outputs")
-        if region.space.gridded:
-            ledger.doubt(region.starts_outside(), "codec_out_of_ball")
         if plan.distrust:
             return None
         with self.meter.stage("checks"):

@@ -19,6 +19,7 @@ SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin", ".tar")
 # What trainers save beside the weights, under the same suffixes.
 _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state)(_\d+)?")
 _SHARD = re.compile(r"(.+)-\d{5}-of-(00(?!000)\d{3})")
+_INDEX = ".index.json"
 
 
 class _Ignored:
@@ -68,7 +69,10 @@ _STAND_INS: list[Any] = [
 def list_checkpoints(weights: Path) -> list[Path]:
     """A file, a folder's checkpoints or a glob's matches, in natural order."""
     if weights.is_file():
-        return [weights]
+        if not weights.name.endswith(_INDEX):
+            return [weights]
+        whole = weights.with_name(weights.name.removesuffix(_INDEX))
+        weights = whole.with_stem(f"{whole.stem}-*-of-*")
     pattern = weights / "*" if weights.is_dir() else weights
     root = next(parent for parent in pattern.parents if parent.is_dir())
     relative = str(pattern.relative_to(root))
@@ -112,7 +116,7 @@ def _inside(folders: Iterable[Path]) -> list[Path]:
 def shards(path: Path) -> list[Path]:
     """All the files of a checkpoint that was saved in parts."""
     named = _SHARD.fullmatch(path.stem)
-    if not (named and path.with_name(f"{named[1]}{path.suffix}.index.json").exists()):
+    if not (named and path.with_name(f"{named[1]}{path.suffix}{_INDEX}").exists()):
         return [path]
     numbers = range(1, int(named[2]) + 1)
     return [path.with_stem(f"{named[1]}-{number:05}-of-{named[2]}") for number in numbers]

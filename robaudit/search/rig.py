@@ -22,7 +22,7 @@ from robaudit.verify import Judge
 
 class Rig:
     def __init__(self, classifier: Classifier, plan: Plan, firsts: Tensor) -> None:
-        """`firsts` are those of the first few inputs that have the shape of the very first."""
+        """`firsts` are the first few inputs of each class that have the shape of the very first."""
         self.classifier, self.plan = classifier, plan
         self.firsts, self.example = firsts, firsts[:1]
         self.batches = Batches(plan.batch_size)

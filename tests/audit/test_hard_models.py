@@ -273,9 +273,9 @@ def test_any_constant_can_be_traced(constant):
     [lambda s: s.argmax(1), lambda s: s.topk(1).indices[:, 0], lambda s: (s[:, 1] > 0).long()],
 )
 def test_a_router_is_steered_to_another_specialist(pick):
-    """No gradient reaches the router. The last sample, whose class is 1, is out of reach."""
+    """No gradient reaches the router. The data is sorted by class, and class 1 is out of reach."""
     torch.manual_seed(0)
-    router, x = nn.Linear(2000, 1, bias=False), torch.full((8, 2000), 0.5)
+    router, x = nn.Linear(2000, 1, bias=False), torch.full((41, 2000), 0.5)
     router.weight.data.sign_()
     x[-1] += 0.3 * router.weight.data[0]
 
@@ -283,5 +283,5 @@ def test_a_router_is_steered_to_another_specialist(pick):
         specialist = pick(F.pad(router(x - 0.5) - 190, (1, 0)))
         return 5 * F.one_hot(specialist, 2) + F.pad(x[:, :1], (1, 0))
 
-    audited = audit(Wrapped(router, call), x, torch.tensor([0] * 7 + [1]), epsilon=0.1)
-    assert audited.outcomes() == ["broken"] * 7 + ["unbroken"]
+    audited = audit(Wrapped(router, call), x, torch.tensor([0] * 40 + [1]), epsilon=0.1)
+    assert audited.outcomes() == ["broken"] * 40 + ["unbroken"]

@@ -134,10 +134,11 @@ def test_an_l2_budget_under_half_a_level_a_pixel_is_still_spent():
         assert record.probe.realized.l2 > 9.7 / 255
 
 
-def test_a_codec_that_leaves_the_ball_clears_no_sample():
+@pytest.mark.parametrize("epsilon", [0, 2 / 255])
+def test_a_codec_that_leaves_the_ball_clears_no_sample(epsilon):
     net, (images, y) = digit_net(), digits(8)
     audited = audit(
-        net, images, y, epsilon=2 / 255, encoding={"jpeg": 50}, top={"attacks": "quick"}
+        net, images, y, epsilon=epsilon, encoding={"jpeg": 50}, top={"attacks": "quick"}
     )
     assert set(audited.outcomes()) <= {"inconclusive", "clean_failure"}
     assert "codec_out_of_ball" in audited.codes

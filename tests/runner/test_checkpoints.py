@@ -82,6 +82,7 @@ def test_a_trainers_folder_of_sharded_checkpoints(project):
 
     save("out/checkpoint-10", 1), save("out/checkpoint-9", 2)
     assert names("out")[0] == names("out/checkpoint-*")[0] == ["checkpoint-9", "checkpoint-10"]
+    assert names("out/checkpoint-9/model.safetensors.index.json")[0] == names("out/*-9")[0]
     save_file(weights(), project.path / "out/model.safetensors")
     final, said = names("out")
     assert final == ["model"] and "checkpoint-9" in said
