@@ -23,6 +23,7 @@ from robaudit.paths import typed_path
 from robaudit.runner.run import Result, Watcher, execute
 from robaudit.spec import Spec
 from robaudit.spec_file import read_spec, spec_from_mapping
+from robaudit.user_modules import callers_modules_kept
 
 Keys = Mapping[str, Any]
 
@@ -110,6 +111,7 @@ def _undisturbed() -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         with (
             _collector_spared(),
+            callers_modules_kept(),
             nullcontext() if on_cpu else torch.device("cpu"),  # it slows every call a little
             torch.inference_mode(False),
             torch.enable_grad(),

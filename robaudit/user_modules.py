@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from robaudit.user_code import is_users
+from robaudit.user_code import blame, is_users
 
 
 class Imported(NamedTuple):
@@ -53,8 +53,24 @@ def import_source(source: Path | str, folder: Path, afresh: bool = False) -> Imp
     # What the caller imported may be older than its file, if that was saved since Python started.
     if doubtful := [file for file in callers & texts.keys() if file.stat().st_mtime > _started()]:
         _forget({name for name, file in _users_modules().items() if file in doubtful})
-        return import_source(source, folder)
+        with blame(f"importing {doubtful[0]} again, as it may have been edited,", "restart Python"):
+            return import_source(source, folder)
     return Imported(module, texts)
+
+
+@contextmanager
+def callers_modules_kept() -> Iterator[None]:
+    """The caller's objects can be pickled only while their classes' modules stay in place."""
+    files = {name: file for name, file in _users_modules().items() if name not in _imported_here}
+    modules = {name: sys.modules[name] for name in files}
+    try:
+        yield
+    finally:
+        for name, module in modules.items():
+            if sys.modules.get(name) is not module:
+                sys.modules[name] = module
+                _imported_here.discard(name)
+                _texts_when_run.pop(files[name], None)
 
 
 def _started() -> float:

@@ -9,7 +9,9 @@ from torch import Tensor
 from robaudit.chance import Chance
 from robaudit.diagnose import differences
 from robaudit.diagnose.witnesses import Witnesses
+from robaudit.errors import InputError
 from robaudit.gradients.tape import Tape
+from robaudit.search.rig import Rig
 
 _SEGMENTS, _ZOOMS = 12, 4
 _NARROWING = _SEGMENTS / 3  # a zoom takes the stretch on either side too, lest a jump lie at an end
@@ -28,30 +30,28 @@ def check_for_jumps(witnesses: Witnesses, segments: int) -> None:
         return
     scale = differences.scale(region)
     with differences.without_rounding(witnesses.rig.classifier):
-        plan.jumps = _crosses_a_jump(witnesses, scale.sign() * region.spread, _SEGMENTS) or (
-            plan.decides and _crosses_a_jump(witnesses, scale, segments)
-        )
+        plan.jumps = _crosses_a_jump(witnesses, scale.sign() * region.spread, _SEGMENTS)
+        try:
+            plan.jumps = plan.jumps or (
+                plan.decides and _crosses_a_jump(witnesses, scale, segments)
+            )
+        except InputError:  # it fails far from the samples, as a lookup past its table's end does
+            plan.jumps = True
     if plan.jumps:
         witnesses.report("outputs_jump", wary=True)
-        plan.branches = _branches(witnesses)
+        plan.branches = _branches(witnesses.rig)
 
 
-def _branches(witnesses: Witnesses) -> list[int]:
+def _branches(rig: Rig) -> list[int]:
     """For the commonest sets of choices that the model makes, a sample on which it makes them."""
-    rig, takers = witnesses.rig, defaultdict(list)
+    takers = defaultdict(list)
     for row, clean in enumerate(rig.firsts):
         tape = Tape(rig.classifier, clean[None])
         choices = [choice.tolist() for choice in tape.choices.values()]
         if not (choices or tape.exits):
             return []
         takers[len(tape.calls), str(choices)].append(row)
-    rows = [rows[0] for rows in sorted(takers.values(), key=len, reverse=True)[:_MOST_BRANCHES]]
-    try:
-        for row in rows:
-            rig.along(row, witnesses.region.space).read(witnesses.points, witnesses.goal)
-    except (RuntimeError, IndexError):  # its shapes depend on more than those choices
-        return []
-    return rows
+    return [rows[0] for rows in sorted(takers.values(), key=len, reverse=True)[:_MOST_BRANCHES]]
 
 
 def _crosses_a_jump(witnesses: Witnesses, reach: Tensor, segments: int) -> bool:

@@ -7,7 +7,7 @@ from robaudit.chance import seeded_model
 from robaudit.diagnose import differences, outputs
 from robaudit.diagnose.differences import SOUND, STRIDES, Agreement
 from robaudit.diagnose.witnesses import Witnesses
-from robaudit.gradients.replay import replay
+from robaudit.gradients.replay import OFF_TAPE, replay
 from robaudit.gradients.tape import Tape
 
 # Every operation is known, so only rounding stands between such a trace's gradient and the truth.
@@ -101,7 +101,7 @@ def _is_whole(tape: Tape, witnesses: Witnesses) -> bool:
     try:
         with seeded_model(origin.device):
             replayed = replay(tape, witnesses.region.space.unflatten(origin))
-    except RuntimeError:  # its shapes depend on the input
+    except OFF_TAPE:
         return False
     with seeded_model(origin.device):
         return not outputs.differ(witnesses.outputs(origin), replayed, 1e-4)

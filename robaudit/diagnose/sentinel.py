@@ -1,13 +1,15 @@
 """Small attacks on the witnesses, which show whether descent behaves as on an honest model."""
 
+from dataclasses import replace
+
 from robaudit.attacks.descent import Descent
 from robaudit.attacks.square import RandomWindows
 from robaudit.diagnose import differences
 from robaudit.diagnose.repair import try_jitter
 from robaudit.diagnose.witnesses import Witnesses
+from robaudit.errors import InputError
 from robaudit.steps.outputs import is_single_logit
 from robaudit.threat.norms import Linf
-from robaudit.threat.region import Region
 
 _DESCENTS = Descent(1, soft=(0.5, 0.5)), Descent(3, "closest", soft=(0.6, 0.15))
 _UNBOUNDED = Descent(10, size=0.5, soft=(1, 1))
@@ -16,7 +18,7 @@ _TRIFLE = 0.01  # of a margin
 
 
 def post_sentinel(witnesses: Witnesses) -> None:
-    count, region = len(witnesses), witnesses.region
+    count = len(witnesses)
     if (
         witnesses.reading.outputs.argmax(dim=1) != witnesses.goal.case.labels
     ).sum() >= 0.75 * count:
@@ -32,14 +34,10 @@ def post_sentinel(witnesses: Witnesses) -> None:
             _, descent = witnesses.removed(*_DESCENTS)
         if (queries > 1.5 * descent + _TRIFLE).sum() > count / 2:
             witnesses.report("gradient_unusable", distrust=True)
-    elif descent.max() < 1:
-        (unbounded,) = witnesses.removed(_UNBOUNDED, region=_everywhere(region))
-        if unbounded.max() < 1:
-            witnesses.report("unbounded_attack_fails", wary=True)
+    elif descent.max() < 1 and not _overturned_anywhere(witnesses, by_a_tie=True):
+        witnesses.report("unbounded_attack_fails", wary=True)
 
-    if _may_be_no_logit(witnesses) and not witnesses.any_overturned(
-        _UNBOUNDED, _everywhere(region)
-    ):
+    if _may_be_no_logit(witnesses) and not _overturned_anywhere(witnesses, by_a_tie=False):
         witnesses.report("output_keeps_its_sign", distrust=True)
 
 
@@ -49,5 +47,12 @@ def _may_be_no_logit(witnesses: Witnesses) -> bool:
     return is_single_logit(clean, witnesses.plan.kind) and not clean.min() < 0 < clean.max()
 
 
-def _everywhere(region: Region) -> Region:
-    return Region(region.space, Linf(), float(differences.scale(region).max()), region.origin)
+def _overturned_anywhere(witnesses: Witnesses, by_a_tie: bool) -> bool:
+    radius = float(differences.scale(witnesses.region).max())
+    everywhere = replace(witnesses.region, norm=Linf(), radius=radius)
+    try:
+        if by_a_tie:
+            return bool(witnesses.removed(_UNBOUNDED, region=everywhere)[0].max() >= 1)
+        return witnesses.any_overturned(_UNBOUNDED, everywhere)
+    except InputError:  # a model may refuse inputs that lie far outside every ball
+        return False

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from robaudit.gradients.oracle import Oracle
-from robaudit.gradients.replay import replay
+from robaudit.gradients.replay import OFF_TAPE, replay
 from robaudit.gradients.tape import Call, Tape, tensors_in
 from robaudit.threat.goal import Goal
 from robaudit.threat.predicates.prediction import Misclassified, TargetReached
+from robaudit.user_code import is_out_of_memory
 
 _COMPARISONS = {"gt", "ge", "lt", "le"}
 # With the place of the dimension among their arguments.
@@ -28,6 +29,18 @@ class BranchOracle(Oracle):
     def _differentiate(
         self, batch: Tensor, goal: Goal, blur: float | None, widths: Sequence[float]
     ) -> list[Tensor]:
+        try:
+            slope = self._branch_slope(batch, goal, blur, widths)
+        except OFF_TAPE as failure:
+            if is_out_of_memory(failure):
+                raise
+            return super()._differentiate(batch, goal, blur, widths)
+        outputs, scores = self.forward(batch, goal.case)
+        return [outputs, scores, goal.drive(scores, blur), slope.flatten(1)]
+
+    def _branch_slope(
+        self, batch: Tensor, goal: Goal, blur: float | None, widths: Sequence[float]
+    ) -> Tensor:
         tape, strays = Tape(self.model, self.example.expand_as(batch).contiguous()), []
         self.passes.forward += len(batch)
 
@@ -42,9 +55,7 @@ class BranchOracle(Oracle):
                 held = replay(tape, point, holding=note)
             drive = _decisive(goal).drive(goal.case.scores(held), blur) / goal.unit
             away = sum(strays * self.steered, torch.zeros_like(drive))
-            slope = self._slope(torch.where(away > 0, -away, drive).sum(), point, keep=False)
-        outputs, scores = self.forward(batch, goal.case)
-        return [outputs, scores, goal.drive(scores, blur), slope.flatten(1)]
+            return self._slope(torch.where(away > 0, -away, drive).sum(), point, keep=False)
 
 
 def _decisive(goal: Goal) -> Goal:

@@ -35,7 +35,7 @@ class RunnersUp(TorchFunctionMode):
         if not (func in _SIDES and args and isinstance(dim, int | list | tuple)):
             return result
         x, top = args[0], result[0] if isinstance(result, tuple) else result
-        if not top.requires_grad or top.numel() > self.scores:
+        if not top.requires_grad or not 0 < top.numel() <= self.scores:
             return result
         dims = [dim] if isinstance(dim, int) else list(dim)
         members = x.movedim(dims, list(range(-len(dims), 0))).reshape(*top.shape, -1)

@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from robaudit.gradients.tape import ROUNDING, Call, Tape, tensors_in
 
+# As a replay fails where its points lead to other shapes or indices than were recorded.
+OFF_TAPE = (RuntimeError, IndexError, ValueError)
 _STRAIGHT_THROUGH = {"detach", *ROUNDING}
 _HALVES = (torch.float16, torch.bfloat16)
 _LEAST_CORRELATION = 0.5

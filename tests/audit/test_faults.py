@@ -126,8 +126,8 @@ def test_a_fault_that_spares_the_witnesses_is_repaired_for_its_samples(inner, st
         return net(inner(x) * F.pad(x.new_ones(27, 28), (0, 0, 1, 0)))
 
     images, labels = digits(20)
-    marked = images.clone()
-    marked[8:, 0, 0, 0] = 255
+    marked, repeats = images.clone(), (labels[:, None] == labels).tril(-1).any(dim=1)
+    marked[repeats, 0, 0, 0] = 255
     net = Wrapped(digit_net("plain"), for_marked)
     top = {"preprocessing": steps, "attacks": "quick" if codes else "standard"}
     audited, truth = (audit(net, x, labels, epsilon=EPSILON, top=top) for x in (marked, images))

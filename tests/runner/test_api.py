@@ -1,7 +1,9 @@
 """The Python API."""
 
 import contextlib
+import importlib
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -199,3 +201,15 @@ def test_a_preset_and_its_stages_are_one_question(tmp_path):
 def test_a_lazy_model_is_refused(tmp_path):
     with pytest.raises(robaudit.InputError, match="lazy layers"):
         robaudit.audit_model(nn.LazyLinear(3), labelled(), out=tmp_path, **ASKED)
+
+
+def test_the_callers_module_is_audited_as_edited_and_then_put_back(project, expected, monkeypatch):
+    monkeypatch.syspath_prepend(project.path)
+    (project.path / "layers.py").write_text("from bends import activation")
+    (project.path / "bends.py").write_text("from torch import relu as activation")
+    imported = importlib.import_module("bends")
+    (project.path / "bends.py").write_text("from torch import tanh as activation  # edited")
+    for out in "first", "second":
+        result = robaudit.run_spec(project.path / "spec.yaml", out=project.path / out)
+        assert outcomes(result) == expected
+        assert sys.modules["bends"] is imported
