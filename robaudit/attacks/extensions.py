@@ -28,6 +28,14 @@ DOWN_RAVINES = (
     Round("refine", replace(_FOLLOW, steps=300), within=0.3, late=1),
 )
 
+# Until a sure member is turned, a gap says nothing of what turning it would gain. Momentum keeps it
+# turned while the others are worked on.
+_CANVASS = Descent(20, "closest", 0.5, (0.4, 0.02), momentum=0.7)
+AMONG_VOTERS = (
+    Round("refine", _CANVASS, ways=3),
+    Round("refine", replace(_CANVASS, origin="clean"), within=0.3, ways=3),
+)
+
 # For a predicate with one margin, which follows only the class that leads.
 GUIDED = (
     Round("classes", Descent(5, "clean", 2, (0.5, 0.08)), ways=9, guided=True),

@@ -41,6 +41,8 @@ def _added(plan: Plan) -> Iterator[Round]:
         yield from extensions.SCATTERED
     if plan.members > 1:
         yield from extensions.behind_leaders(plan.members)
+    if plan.votes:
+        yield from extensions.AMONG_VOTERS
     if plan.narrow:
         yield from extensions.DOWN_RAVINES
     if plan.whole:

@@ -24,8 +24,9 @@ def choose_gradient(witnesses: Witnesses, ordinal: bool) -> None:
         with seeded_model(region.origin.device):
             tape = Tape(rig.classifier, region.space.unflatten(witnesses.points))
         tap, distorted = outputs.find_tap(tape, witnesses.goal.case.scores(tape.output))
+        probabilities = outputs.are_probabilities(tape.output)
         # A predicate on values can go by the logits only where a softmax made the outputs.
-        if outputs.are_probabilities(tape.output) or (distorted and ordinal):
+        if probabilities or (distorted and ordinal):
             plan.tap = tap
         whole = _is_whole(tape, witnesses)
         plan.error_limit = _LIMIT_FOR_A_WHOLE_TRACE if whole else SOUND
@@ -38,6 +39,8 @@ def choose_gradient(witnesses: Witnesses, ordinal: bool) -> None:
         else:
             plan.wary |= distorted
             found = _mended(witnesses.agreement(rig.native(region.space)), witnesses)
+    tapped = plan.tap and plan.gradient == "traced"
+    witnesses.ends_in_a_curve = bool(tap and (probabilities or distorted) and not tapped)
     _weigh(found, witnesses)
 
 

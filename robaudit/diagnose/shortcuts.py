@@ -16,6 +16,7 @@ from robaudit.search.sizing import Sizes
 from robaudit.user_code import is_out_of_memory
 
 _MOST_NOISE = 0.1  # of what one step gains; with more, pruning would go by rounding
+_MOST_VOTERS = 32
 
 
 def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None:
@@ -27,21 +28,33 @@ def calibrate_softening(witnesses: Witnesses, epsilons: Sequence[float]) -> None
             batch = region.space.unflatten(points).detach().requires_grad_()
             return layers, oracle.forward(batch, witnesses.goal.case, layers)[1].detach()
 
-    gradient = witnesses.reading.gradient
     clean, scores = recorded(region.origin)
-    # A curve that makes the scores keeps its true slope, which weighs one class against another.
-    last = clean.curves[-1:] if witnesses.plan.kind == "probabilities" else []
-    final = [at for at in clean.curves if at in last or clean.inputs[at].numel() == scores.numel()]
+    # A curve that alone makes the scores keeps its true slope, which weighs class against class.
+    last = clean.curves[-1:] if witnesses.ends_in_a_curve else []
+    final = [at for at in last if clean.inputs[at].numel() <= scores.numel()]
     witnesses.plan.curved = clean.curves != final or not clean.inputs
     witnesses.plan.periodic, witnesses.waves = bool(clean.waves), clean.waves
     # Softening is out of place, which changes a model that counts on editing in place.
     if witnesses.plan.draws == 1 and differ(centred(witnesses.clean_scores), centred(scores), 0.05):
         return
+    gradients = [witnesses.reading.gradient]
+    # A member that is sure of its vote has no slope, so that gradient would hardly move it.
+    if votes := [at for at in clean.curves if at not in final and _votes(clean.inputs[at], scores)]:
+        witnesses.plan.votes = True
+        sizes = [float(x.nan_to_num(0, 0, 0).square().mean().sqrt()) for x in clean.inputs]
+        opened = replace(oracle, widths=[size * (at in votes) for at, size in enumerate(sizes)])
+        gradients.append(opened.read(witnesses.points, witnesses.goal, softness=1).gradient)
     for epsilon in epsilons:
         ball = replace(region, radius=epsilon)
-        moved, _ = recorded(ball.seen(ball.best_step(gradient)))
-        widths = enumerate(widths_between(clean, moved))
-        witnesses.plan.widths.append([width * (at not in final) for at, width in widths])
+        moved = (recorded(ball.seen(ball.best_step(gradient)))[0] for gradient in gradients)
+        widths = enumerate(zip(*(widths_between(clean, each) for each in moved), strict=False))
+        witnesses.plan.widths.append([max(each) * (at not in final) for at, each in widths])
+
+
+def _votes(values: Tensor, scores: Tensor) -> bool:
+    """Whether they may be some members' logits. With two classes, each may have just one."""
+    few = values.dim() <= 3 and values.numel() <= _MOST_VOTERS * scores.numel()
+    return few and scores.shape[1] in (2, *values.shape[1:])
 
 
 def count_members(witnesses: Witnesses) -> None:

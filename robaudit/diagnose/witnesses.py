@@ -31,6 +31,7 @@ class Witnesses:
         self.rig, self.plan, self.region, self.clean, self.seed = rig, rig.plan, region, clean, seed
         self.codes: list[str] = []
         self.waves: list[int] = []  # their places among the softened layers
+        self.ends_in_a_curve = False  # whether the search goes by squashed logits, as of a softmax
         self.names = [str(row) for row in range(len(clean))]
         self.points = differences.inside(region, Chance(seed, self.names, "point"))
         if self.plan.kind == "logits" and outputs.are_probabilities(clean):

@@ -60,6 +60,20 @@ class Chord(torch.autograd.Function):
     backward = SoftSlope.backward
 
 
+class LongTail(torch.autograd.Function):
+    """An exponential, which takes the slope of a warmer one where that is steeper."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, span: float) -> Tensor:
+        value, temperature = x.exp(), hypot(1, span)
+        ctx.save_for_backward(value.maximum((x / temperature).exp_().div_(temperature)))
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0] * ctx.saved_tensors[0], None
+
+
 class SoftPool(torch.autograd.Function):
     """Shares each window's gradient among the elements that are nearly its maximum."""
 
@@ -88,7 +102,8 @@ def damped(x: Tensor, wave: Callable[[Tensor], Tensor], span: float) -> Tensor:
     return wave(x.detach() + slope * (x - x.detach()))
 
 
-def warmed(x: Tensor, softmax: Callable[[Tensor], Tensor], span: float) -> Tensor:
+def warmed(x: Tensor, gate: Callable[[Tensor], Tensor], span: float, in_logs: bool) -> Tensor:
     """A sharp gate has no slope toward the choices that it rejects; a warmer one has."""
-    warm = softmax(x / hypot(1, span))
-    return softmax(x.detach()) + (warm - warm.detach())
+    temperature = hypot(1, span)
+    warm = gate(x / temperature) * (temperature if in_logs else 1)
+    return gate(x.detach()) + (warm - warm.detach()).nan_to_num(0)  # a masked sum is infinite

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robaudit.gradients.slopes import Chord, Kinks, SoftPool, SoftSlope, damped, warmed
+from robaudit.gradients.slopes import Chord, Kinks, LongTail, SoftPool, SoftSlope, damped, warmed
 
 aten = torch.ops.aten
 
@@ -64,12 +64,22 @@ _CURVES = forms(
 )
 _WAVES = forms("sin cos")
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax, aten.softmax.int, aten._softmax.default)
+_LOG_SUMS, _LOG_PAIRS = forms("logsumexp"), forms("logaddexp")
+_EXPS = (torch.exp, Tensor.exp, aten.exp.default)
+_SMOOTH = {*_CURVES, *_SOFTMAXES, *_LOG_SUMS, *_EXPS}
 _INDEXED_POOL = aten.max_pool2d_with_indices.default  # as a trace has it
 _POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default, _INDEXED_POOL)
 
 
 def _called(func: Callable, args: tuple, kwargs: dict, x: Tensor) -> Tensor:
     return func(x, *(a.to(x.dtype) if isinstance(a, Tensor) else a for a in args), **kwargs)
+
+
+def _smoothed(func: Callable, args: tuple, kwargs: dict, span: float) -> Tensor:
+    x, curve = args[0], partial(_called, func, args[1:], kwargs)
+    if func in _CURVES:
+        return Chord.apply(x, curve, span)
+    return LongTail.apply(x, span) if func in _EXPS else warmed(x, curve, span, func in _LOG_SUMS)
 
 
 class SoftensItself:
@@ -107,6 +117,8 @@ class Softened(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func in _LOG_PAIRS and len(args) == 2 and not kwargs:
+            func, args = torch.logsumexp, (torch.stack(torch.broadcast_tensors(*args)), 0)
         x = args[0] if args and "out" not in kwargs else None
         if isinstance(x, Tensor) and x.requires_grad and not x.is_complex():
             if isinstance(func, SoftensItself):
@@ -116,12 +128,10 @@ class Softened(TorchFunctionMode):
             if func in _POOLS and (side := _tile_side(*args, **kwargs)):
                 top = SoftPool.apply(x, side, self.width(x))
                 return (top, func(x.detach(), *args[1:])[1]) if func is _INDEXED_POOL else top
-            if func in _SOFTMAXES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
-                return warmed(x, partial(_called, func, args[1:], kwargs), span)
+            if func in _SMOOTH and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
+                return _smoothed(func, args, kwargs, span)
             if func in _WAVES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
                 return damped(x, func, span)
-            if func in _CURVES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
-                return Chord.apply(x, partial(_called, func, args[1:], kwargs), span)
         return func(*args, **kwargs)
 
     def width(self, x: Tensor) -> float:
@@ -142,7 +152,7 @@ class Recorded(Softened):
         result = super().__torch_function__(func, *rest, **named)
         if func in _WAVES:
             self.waves += range(before, len(self.inputs))
-        if func in _CURVES or func in _SOFTMAXES:
+        if func in _SMOOTH or func in _LOG_PAIRS:
             self.curves += range(before, len(self.inputs))
         return result
 

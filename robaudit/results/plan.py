@@ -33,6 +33,7 @@ class Plan(Struct, kw_only=True):
     whole: bool = False  # some features move only in whole steps
     guided: bool = False  # the predicate's one margin hides which class is the easiest
     members: int = 1  # a score is the best of up to this many others
+    votes: bool = False  # it mixes squashed scores, as an ensemble of probabilities does
     wary: bool = False  # prune late, and search without gradients too
     patience: float = 1.0  # prune only samples this many times as far as usual
     stride: float = 0.0  # of the finite difference that checks a sample's gradient

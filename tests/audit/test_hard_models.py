@@ -330,3 +330,29 @@ def test_a_model_may_loop_over_what_it_finds():
     torch.manual_seed(0)
     model, x = Wrapped(nn.Linear(3, 3), call), torch.full((2, 3), 0.5)
     assert not audit(model, x, model(x).argmax(dim=1), epsilon=0.03).count("inconclusive")
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda a, b: (a.softmax(1) + b.softmax(1)) / 2,
+        lambda a, b: torch.stack([a, b]).softmax(2).mean(0),
+        lambda a, b: (a.log_softmax(1).exp() + b.log_softmax(1).exp()).log(),
+        lambda a, b: torch.stack([a, b]).log_softmax(2).logsumexp(0),
+        lambda a, b: torch.logaddexp(a.log_softmax(1), b.log_softmax(1)),
+        lambda a, b: a + b.tanh(),
+    ],
+)
+def test_a_confident_member_of_an_ensemble_is_attacked_too(combine):
+    """The first member cannot be turned. The second, on other features, is sure but brittle."""
+    torch.manual_seed(0)
+    net, x = nn.Linear(400, 2, bias=False), torch.rand(16, 400) * 0.01 + 0.495
+    net.weight.data = torch.randn(2, 400).sign() * torch.tensor([[0.002], [2.0]])
+    net.weight.data[1, 200:], net.weight.data[0, :200] = 0, 0
+
+    def call(net, x):
+        leads = net(x - 0.5) + torch.tensor([0.6, 35], device=x.device)
+        return combine(*(torch.stack([lead, -lead, -9 - lead.abs()], 1) for lead in leads.T))
+
+    audited = audit(Wrapped(net, call), x, torch.zeros(16, dtype=torch.int64), epsilon=0.1)
+    assert audited.count("broken") == 16

@@ -121,9 +121,9 @@ def test_a_softened_curve_keeps_its_values_and_has_the_slope_of_a_chord(layer):
 
 def test_a_last_softmax_keeps_its_true_slope():
     net = nn.Sequential(digit_net(), nn.Softmax(dim=1))
-    top = {"attacks": "quick", "postprocessing": [{"merge_classes": [[0, 1, 2], [3, 4], [5, 6]]}]}
-    data = digits(8)[0], torch.arange(8) % 3
-    plan = audit(net, *data, output="probabilities", epsilon=0.1, top=top).plan
+    plan = audit(
+        net, *digits(8), output="probabilities", epsilon=0.1, top={"attacks": "quick"}
+    ).plan
     assert [bool(width) for width in plan.widths[0][:4]] == [True, True, True, False]
     assert not plan.curved
 
