@@ -60,7 +60,7 @@ class PeerCase:
     passes: int = 0
 
     @classmethod
-    def read(cls, path: Path, overrides: Sequence[str] = ()) -> "PeerCase":
+    def read(cls, path: Path, overrides: Sequence[str] = ()) -> PeerCase:
         spec = read_spec(path, overrides)
         threat = spec.threat
         plain = threat.predicate.name == "misclassified" and threat.encoding.name == "float"

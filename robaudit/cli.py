@@ -106,7 +106,7 @@ def _read(
     seed: int | None = None,
     weights: Path | None = None,
     settings: list[str] | None = None,
-) -> "Spec":
+) -> Spec:
     from robaudit.runner.tuning import tune_process
 
     tune_process()

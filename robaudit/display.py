@@ -100,7 +100,7 @@ class Display(Watcher):
             self.note(f"{task.description}: {task.percentage:.0f}%{left}")
 
 
-def show_checkup(checkup: "Checkup") -> None:
+def show_checkup(checkup: Checkup) -> None:
     if checkup.error:
         show(f"{checkup.name}: error: {checkup.error}", style="red")
         return
@@ -113,7 +113,7 @@ def show_checkup(checkup: "Checkup") -> None:
         show("  Inconclusive: an audit could not trust its search on this model.", style="red")
 
 
-def show_verification(result: "Verification") -> None:
+def show_verification(result: Verification) -> None:
     audit, problems = result.audit, result.problems
     text = f"{audit.name}, {audit.norm.title()} {radius(audit.epsilon)}: "
     text += f"{result.confirmed:,} counterexamples confirmed"

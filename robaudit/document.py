@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
@@ -11,7 +11,6 @@ from pydantic_core import ErrorDetails
 from robaudit.errors import InputError
 from robaudit.fields import suggest
 
-T = TypeVar("T")
 Keys = tuple[str | int, ...]
 
 SECTIONS = "model data preprocessing postprocessing threat attacks seed runtime gate".split()  # noqa: SIM905
@@ -45,7 +44,7 @@ class Document:
         dotted = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
         return ": ".join(filter(None, [origin, dotted.removeprefix("."), message]))
 
-    def validate(self, kind: type[T], *keys: str) -> T:
+    def validate[T](self, kind: type[T], *keys: str) -> T:
         """What stands at `keys`, as a `kind`."""
         adapter = TypeAdapter(kind)
         while True:

@@ -49,7 +49,7 @@ def _read_number(value: Any) -> Any:
     try:
         above, below = value.split("/")
         return float(Fraction(float(above)) / Fraction(float(below)))
-    except (ValueError, ZeroDivisionError, OverflowError):
+    except ValueError, ZeroDivisionError, OverflowError:
         raise ValueError(f"{value!r} is no fraction; write one such as 8/255") from None
 
 

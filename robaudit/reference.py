@@ -59,7 +59,7 @@ class Reference:
             return import_source(self.source, self.folder, self.afresh)
 
     @classmethod
-    def _read(cls, value: Any, info: core_schema.ValidationInfo) -> "Reference":
+    def _read(cls, value: Any, info: core_schema.ValidationInfo) -> Reference:
         if isinstance(value, cls):
             return value
         source, _, name = (part.strip() for part in str(value).rpartition(":"))

@@ -125,7 +125,7 @@ class Judge:
         columns = (
             tests[k].tolist() if k in tests else repeat(None) for k in Checks.__struct_fields__
         )
-        checks = list(map(Checks, *columns))
+        checks = list(map(Checks, *columns, strict=False))
         return Ruling(hearing, realized, checks, feasible, success, counterexamples)
 
 

@@ -4,15 +4,13 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
 from robaudit.document import MISPLACED, SECTIONS, Document, Keys
 from robaudit.errors import InputError
 from robaudit.fields import suggest
-
-T = TypeVar("T")
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -51,7 +49,7 @@ def read_value(text: str, keys: Keys, origin: str) -> Any:
     return _plain(text, keys, origin)
 
 
-def read_section(path: Path, key: str, kind: type[T]) -> T | None:
+def read_section[T](path: Path, key: str, kind: type[T]) -> T | None:
     """One top-level key of a spec. The other keys' values are not validated."""
     document = read_document(Path(path))
     if key in document.mapping:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -33,8 +32,6 @@ from robaudit.threat.goal import Goal
 from robaudit.threat.predicates.base import Case
 from robaudit.threat.region import Region, Space
 from robaudit.threat.threat import Threat
-
-T = TypeVar("T")
 
 _WITNESS_POOL = 32
 REPLAYED = 8  # samples whose outputs must be as they were, for a stored answer to be reused
@@ -139,7 +136,7 @@ class Auditor:
 
         return self._by_shape(rows, work, purpose="replay")
 
-    def _by_shape(
+    def _by_shape[T](
         self, rows: Sequence[int], work: Callable[[list[int], Tensor], Iterable[T]], purpose: object
     ) -> list[T]:
         """Does `work` on the rows of each shape, and puts its results back in order."""

@@ -86,7 +86,7 @@ class ShardAudit:
         targets = [None] * len(self.names) if case.targets is None else case.targets.tolist()
         clean = self.clean.answers(), self.clean.likely.tolist()
         results = zip(*self.results, strict=True)
-        return map(Sample, self.names, case.labels.tolist(), targets, *clean, results)
+        return map(Sample, self.names, case.labels.tolist(), targets, *clean, results, strict=True)
 
     def _subjects(self, rows: Tensor, traced: bool = False) -> Subjects:
         region, goal, outputs = self.region[rows], self.goal[rows], self.clean.outputs[rows]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import batched, chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from unicodedata import normalize
@@ -209,5 +209,5 @@ def _numbers(
         for row, (line, cells) in enumerate(rows)
         if row in wanted
     )
-    while block := list(islice(table, max(1, BLOCK_BYTES // (8 * len(places))))):
+    for block in batched(table, max(1, BLOCK_BYTES // (8 * len(places))), strict=False):
         yield np.array(block)

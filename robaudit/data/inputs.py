@@ -28,7 +28,7 @@ _UNDONE = "data.normalized is undone on loading; for the model, repeat it in pre
 
 
 class Inputs:
-    def __init__(self, source: "Source", stored: Stored, rows: Rows, facts: "ModelFacts") -> None:
+    def __init__(self, source: Source, stored: Stored, rows: Rows, facts: ModelFacts) -> None:
         self._stored, self._rows = stored, rows
         self._fetch: Callable[[Rows], Any] = (
             Spool(stored.blocks(rows)).blocks

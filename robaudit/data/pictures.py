@@ -47,7 +47,7 @@ class Picture:
     content: bytes | Image.Image
 
     @classmethod
-    def from_file(cls, path: Path) -> "Picture":
+    def from_file(cls, path: Path) -> Picture:
         try:
             return cls(str(path), path.read_bytes())
         except OSError as error:

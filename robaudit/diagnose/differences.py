@@ -54,11 +54,11 @@ class Agreement:
     def wrong(self, limit: float) -> Tensor:
         return (self.error > limit) & ~self.flat & (~self.dead | (not self.connected))
 
-    def departs_from(self, other: "Agreement") -> Tensor:
+    def departs_from(self, other: Agreement) -> Tensor:
         mine, theirs = self.gradient * self.size[:, None], other.gradient * other.size[:, None]
         return ~((mine - theirs).abs().mean(dim=1) <= CLOSE / 4 * self.size)
 
-    def mended_by(self, check: Callable[[int], "Agreement"]) -> tuple["Agreement", Tensor]:
+    def mended_by(self, check: Callable[[int], Agreement]) -> tuple[Agreement, Tensor]:
         """How another gradient agrees, and the rows it mends. `check` tries so many strides."""
         if (self.error <= CLOSE / 2).all():
             return self, self.error < 0

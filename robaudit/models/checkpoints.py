@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from robaudit.errors import InputError
+from robaudit.models.old_format import MAGIC, repacked
 from robaudit.paths import is_utf8
 from robaudit.user_code import is_out_of_memory
 
@@ -20,6 +21,7 @@ SUFFIXES = (".safetensors", ".pt", ".pth", ".th", ".ckpt", ".bin", ".tar")
 _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state)(_\d+)?")
 _SHARD = re.compile(r"(.+)-\d{5}-of-(00(?!000)\d{3})")
 _INDEX = ".index.json"
+_RESAVE = "save just the weights, with torch.save(model.state_dict(), path)"
 
 
 class _Ignored:
@@ -132,7 +134,7 @@ def members(path: Path) -> set[str]:
         return {name.rpartition("/")[2] for name in archive.namelist()}
 
 
-def file_kind(path: Path) -> Literal["safetensors", "pickle", "torchscript", "pt2"]:
+def file_kind(path: Path) -> Literal["safetensors", "pickle", "old pickle", "torchscript", "pt2"]:
     """By content, since suffixes are used loosely."""
     try:
         with path.open("rb") as file:
@@ -148,8 +150,10 @@ def file_kind(path: Path) -> Literal["safetensors", "pickle", "torchscript", "pt
         raise _no_checkpoint(path, "it is cut off or damaged") from None
     if start[7:9] == b"\0{":
         return "safetensors"
+    if MAGIC in start:
+        return "old pickle"
     if start.startswith(b"\x80"):
-        return "pickle"
+        raise _no_checkpoint(path, "it is a plain pickle, and loading it could run code", _RESAVE)
     if start.startswith(b"version https://git-lfs"):
         raise _no_checkpoint(path, "it is a Git LFS pointer", "fetch the file with: git lfs pull")
     if re.search(rb"<(!doctype|html|head|\?xml)", start.lower()):
@@ -176,7 +180,7 @@ def _read_file(path: Path) -> Any:
         if kind == "safetensors":
             return load_file(path)
         with (
-            path.open("rb") as file,
+            repacked(path.read_bytes()) if kind == "old pickle" else path.open("rb") as file,
             torch.serialization.safe_globals(_STAND_INS),
             warnings.catch_warnings(action="ignore"),
         ):
@@ -184,14 +188,13 @@ def _read_file(path: Path) -> Any:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        resave = "save just the weights, with torch.save(model.state_dict(), path)"
         if named := re.search(r"GLOBAL (\S+)", str(error)):
             raise InputError(
-                f"{path} holds a pickled {named[1]}, and loading that could run code; {resave}"
+                f"{path} holds a pickled {named[1]}, and loading that could run code; {_RESAVE}"
             ) from None
         if "Unsupported operand" in str(error):
             cause = "it is damaged, or pickled with another protocol than torch.save's default"
-            raise _no_checkpoint(path, cause, resave) from None
+            raise _no_checkpoint(path, cause, _RESAVE) from None
         raise _no_checkpoint(path, "it is cut off or damaged") from error
 
 

@@ -42,6 +42,12 @@ def _has_rows(part: Any) -> bool:
     return isinstance(part, Tensor) and part.ndim > 0
 
 
+def _load_script(file: Path, **options: Any) -> Any:
+    from torch.jit._serialization import load  # torch has withdrawn its public name
+
+    return load(file, **options)
+
+
 class Exported(Source):
     exported: SpecPath
 
@@ -84,7 +90,7 @@ class Exported(Source):
         return program.module(), int(bounds.lower), int(min(bounds.upper, _ANY_NUMBER))
 
     def _script(self, device: torch.device) -> tuple[nn.Module, int, int]:
-        net = torch.jit.load(self.exported, map_location=device)
+        net = _load_script(self.exported, map_location=device)
         graph = net.inlined_graph
         for node in graph.nodes():
             if node.kind() in ("aten::batch_norm", "aten::dropout", "aten::feature_dropout"):
@@ -101,7 +107,7 @@ class Exported(Source):
             return 1, _ANY_NUMBER
         shaped: Any = net
         with suppress(RuntimeError):  # this replays the example, perhaps on a GPU that is absent
-            shaped = torch.jit.load(self.exported, map_location="cpu", _restore_shapes=True)
+            shaped = _load_script(self.exported, map_location="cpu", _restore_shapes=True)
         example = list(shaped.graph.inputs())[-1].type()
         if not isinstance(example, torch.TensorType) or not (shape := example.sizes()):
             return 1, _ANY_NUMBER

@@ -48,7 +48,7 @@ def cards(
         path = folder / (row.counterexample or "")
         try:
             found = _read(path, clean[row.id].shape, _bounds(info, clean[row.id]))
-        except (OSError, ValueError, EOFError):
+        except OSError, ValueError, EOFError:
             continue
         card = _card(row, info, clean[row.id], found)
         budget -= sum(map(len, card.pictures))
@@ -87,7 +87,7 @@ def _card(row: Row, info: AuditInfo, clean: Array, found: Array) -> Card:
     if info.feature_names or clean.ndim != 3 or len(clean) not in (1, 3):
         features = [
             Feature(
-                info.feature_names[at] if info.feature_names else _position(at, clean.shape),
+                info.feature_names[at] if info.feature_names else _position(int(at), clean.shape),
                 float(clean.flat[at]),
                 float(found.flat[at]),
             )

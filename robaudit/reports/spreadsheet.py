@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator
-from itertools import islice
+from itertools import batched
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -99,7 +99,7 @@ def _rows(audit: StoredAudit, class_names: list[str]) -> Iterator[tuple[object, 
 
 
 def _chunks(rows: Iterator[tuple[object, ...]]) -> Iterator[bytes]:
-    while chunk := list(islice(rows, 1000)):
+    for chunk in batched(rows, 1000, strict=False):
         text = io.StringIO()
         csv.writer(text).writerows(chunk)
         yield text.getvalue().encode()

@@ -23,7 +23,7 @@ class Rate(Struct):
     interval: tuple[float, float]  # two-sided, 95%
 
     @classmethod
-    def of(cls, count: int, total: int) -> "Rate":
+    def of(cls, count: int, total: int) -> Rate:
         low, high = lower_bound(count, total, 0.975), 1 - lower_bound(total - count, total, 0.975)
         return cls(count, total, (low, high))
 

@@ -33,7 +33,7 @@ class Change(Struct):
     newly_robust: list[str]
 
     @classmethod
-    def between(cls, name: str, old: Tally, new: Tally) -> "Change":
+    def between(cls, name: str, old: Tally, new: Tally) -> Change:
         change = cls(name, old.counts, new.counts, [], [], [])
         for sample, now in new.standings.items():
             before = old.standings.get(sample)
@@ -157,7 +157,7 @@ class Side(Struct):
     outcomes: dict[Outcome, int]
 
     @classmethod
-    def of(cls, audit: StoredAudit, tally: Tally) -> "Side":
+    def of(cls, audit: StoredAudit, tally: Tally) -> Side:
         return cls(audit.name, audit.norm, audit.epsilon, tally.clean, tally.robust, tally.outcomes)
 
 

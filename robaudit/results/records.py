@@ -90,7 +90,7 @@ class Cost(Struct):
     passes: Passes = field(default_factory=Passes)
     seconds: float = 0.0
 
-    def __add__(self, other: "Cost") -> "Cost":
+    def __add__(self, other: Cost) -> Cost:
         forward = self.passes.forward + other.passes.forward
         backward = self.passes.backward + other.passes.backward
         return Cost(Passes(forward, backward), self.seconds + other.seconds)

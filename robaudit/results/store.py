@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import msgspec
 from msgspec import Struct
@@ -22,8 +22,6 @@ SHARDS = "shards"  # until then: files of one line of AuditInfo so far, followed
 COUNTEREXAMPLES = "counterexamples"
 GALLERY = "gallery.npz"
 PARTIAL = ".robaudit-partial"
-
-T = TypeVar("T")
 
 
 class Entry(Struct):
@@ -87,7 +85,7 @@ class StoredAudit:
     @overload
     def records(self) -> Iterator[Record]: ...
     @overload
-    def records(self, type: type[T]) -> Iterator[T]: ...
+    def records[T](self, type: type[T]) -> Iterator[T]: ...
     def records(self, type: Any = Record) -> Iterator[Any]:
         """In sample order. An unfinished audit has fewer than `info.samples`."""
         return read_records(self.path, type) if self.info else iter(())
@@ -159,7 +157,7 @@ def read_info(folder: Path) -> AuditInfo:
     return read_json(shards[-1] if shards else folder / INFO, AuditInfo, first_line=bool(shards))
 
 
-def read_records(folder: Path, type: type[T]) -> Iterator[T]:
+def read_records[T](folder: Path, type: type[T]) -> Iterator[T]:
     decode = msgspec.json.Decoder(type).decode
     try:
         yield from map(decode, record_lines(folder))
@@ -176,7 +174,7 @@ def record_lines(folder: Path) -> Iterator[bytes]:
             yield from lines
 
 
-def read_json(path: Path, type: type[T], first_line: bool = False) -> T:
+def read_json[T](path: Path, type: type[T], first_line: bool = False) -> T:
     try:
         with path.open("rb") as file:
             return msgspec.json.decode(file.readline() if first_line else file.read(), type=type)

@@ -38,7 +38,7 @@ class Counts(Struct):
     total: int
 
     @classmethod
-    def of(cls, standings: Counter[Standing]) -> "Counts":
+    def of(cls, standings: Counter[Standing]) -> Counts:
         return cls(
             standings["robust"], standings["doubtful"], standings.total() - standings["apart"]
         )

@@ -48,7 +48,7 @@ def _checkup(name: str, path: Path | None, loader: Loader, note: Callable[[str],
     rows = [row * len(samples) // count for row in range(count)]
     labels = samples.labels[rows].tolist()
     predictions = [answer.prediction for answer in subject.auditor.answers(rows, examination.plan)]
-    correct = sum(map(eq, labels, predictions))
+    correct = sum(map(eq, labels, predictions, strict=True))
     findings += near_chance(
         Counter(labels), Counter(predictions), correct, len(samples.class_names)
     )

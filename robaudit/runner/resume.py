@@ -47,11 +47,13 @@ class Replay:
         if any(examination.traces.get(kind, now) != now for kind, now in self._traces.items()):
             return False
         if examination.plan.draws > 1:
-            return all(map(_alike, examination.seeded, self.subject.auditor.seeded_outputs()))
+            return all(
+                map(_alike, examination.seeded, self.subject.auditor.seeded_outputs(), strict=False)
+            )
         stored = [r.clean.outputs for r in islice(store.read_records(path, Record), REPLAYED)]
         if len(self._answers) < len(stored):
             self._answers = self.subject.auditor.answers(range(len(stored)), examination.plan)
-        alike = all(map(_alike, stored, (answer.outputs for answer in self._answers)))
+        alike = all(map(_alike, stored, (answer.outputs for answer in self._answers), strict=False))
         return alike and self._same_verdicts(path, examination.plan)
 
     def _same_verdicts(self, path: Path, plan: Plan) -> bool:

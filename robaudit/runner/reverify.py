@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 
 from robaudit.errors import InputError
@@ -80,7 +80,7 @@ def _verify(audit: StoredAudit, info: AuditInfo, subject: Subject) -> Verificati
         return result
     plan = store.read_json(audit.path / store.EXAMINATION, Examination).plan
     files = _intact(audit, list(subject.samples.ids), result)
-    while batch := dict(islice(files, _AT_ONCE)):
+    for batch in map(dict, batched(files, _AT_ONCE, strict=False)):
         holds = subject.auditor.replay([*batch], [*batch.values()], audit.epsilon, plan)
         result.confirmed += sum(holds)
         result.problems += [

@@ -38,7 +38,7 @@ class Watcher:
 
 
 def execute(
-    read_spec: Callable[[], "Spec"],
+    read_spec: Callable[[], Spec],
     out: Path,
     *,
     command: str,
@@ -64,7 +64,7 @@ def _held(out: Path) -> Iterator[None]:
         raise _explained(error, out) from None
 
 
-def _fill(folder: RunFolder, read_spec: Callable[[], "Spec"], watcher: Watcher) -> Result:
+def _fill(folder: RunFolder, read_spec: Callable[[], Spec], watcher: Watcher) -> Result:
     gate = None
     try:
         spec = read_spec()

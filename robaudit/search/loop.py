@@ -49,7 +49,7 @@ class Oracles:
             return self.estimated
         return self.exact if round.within <= _EXACT_WITHIN else self.fast
 
-    def softened_by(self, factors: Tensor) -> "Oracles":
+    def softened_by(self, factors: Tensor) -> Oracles:
         """With each layer's width multiplied by its own factor."""
         widths = (factors * torch.tensor(self.exact.widths)).tolist()
         exact, fast = (replace(oracle, widths=widths) for oracle in (self.exact, self.fast))

@@ -64,4 +64,4 @@ def _displacements(deltas: Tensor, gradient: Tensor, slope: Tensor) -> list[Disp
         size.sign_().sum(dim=1).nan_to_num_(0).long(),
         (deltas * gradient).sum(dim=1) * slope,
     )
-    return list(map(Displacement, *(column.tolist() for column in columns)))
+    return list(map(Displacement, *(column.tolist() for column in columns), strict=True))

@@ -1,7 +1,7 @@
 """Steps before and after the model."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from PIL.Image import Image
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter, ValidationInfo
@@ -15,7 +15,6 @@ from robaudit.steps.outputs import KeepClasses, Mean, MergeClasses, OutputStep, 
 from robaudit.steps.rounding import Quantize, Rounding
 from robaudit.steps.values import Channels, Normalize, Scale
 
-_Item = TypeVar("_Item", Image, Tensor)
 _Steps = tuple[
     Annotated[Step, OneOf(Resize, CenterCrop, Normalize, Scale, Channels, Quantize, Jpeg)], ...
 ]
@@ -47,7 +46,7 @@ Preprocessing = Annotated[
 Postprocessing = tuple[Annotated[OutputStep, OneOf(Select, Mean, KeepClasses, MergeClasses)], ...]
 
 
-def prepare(steps: Sequence[Geometry], item: _Item) -> _Item:
+def prepare[Item: (Image, Tensor)](steps: Sequence[Geometry], item: Item) -> Item:
     """Makes one clean input from a PIL image or a channels-first tensor."""
     for step in steps:
         item = step.prepare_image(item) if isinstance(item, Image) else step.prepare_tensor(item)

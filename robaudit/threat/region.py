@@ -40,7 +40,7 @@ class Space:
         self.level_error = 1e-7 * max(map(abs, self.bounds)) if encoding.eight_bit else 0
         self.gridded = encoding.eight_bit or self.whole is not None
 
-    def under(self, encoding: Encoding) -> "Space":
+    def under(self, encoding: Encoding) -> Space:
         return Space(self.shape, self.domain, encoding, self.low.device)
 
     def unflatten(self, points: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from audit.closed_form import linear_case
 from auditing import Wrapped, audit, digit_net, digits
 from torch import nn
+from torch.jit._trace import trace
 
 pytestmark = pytest.mark.usefixtures("short_squares")
 
@@ -119,7 +120,7 @@ def test_an_ordinary_model_gets_no_extra_rounds():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_softened_like_its_module():
     net, (x, y) = digit_net("robust"), digits(60)
-    eager, scripted = (audit(each, x, y, epsilon=0.2) for each in (net, torch.jit.trace(net, x)))
+    eager, scripted = (audit(each, x, y, epsilon=0.2) for each in (net, trace(net, x)))
     assert scripted.plan.widths[0] == pytest.approx(eager.plan.widths[0], rel=1e-3)
     assert 0 < scripted.count("unbroken") <= eager.count("unbroken")
 

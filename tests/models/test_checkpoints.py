@@ -2,6 +2,7 @@ import argparse
 import collections
 import datetime
 import pathlib
+import pickle
 import zipfile
 
 import numpy as np
@@ -12,7 +13,9 @@ from torch import nn
 
 from robaudit.errors import InputError
 from robaudit.models import InMemory
-from robaudit.models.checkpoints import list_checkpoints
+from robaudit.models.checkpoints import list_checkpoints, read_checkpoint
+
+OLD_FORMAT = {"_use_new_zipfile_serialization": False}
 
 
 def build(seed=0):
@@ -93,13 +96,41 @@ def test_a_training_checkpoint_with_harmless_objects(load, zipped):
     assert same(load({"model": RAW, **extras}, _use_new_zipfile_serialization=zipped), RAW)
 
 
-def test_any_other_object_is_named_and_not_run(load, tmp_path):
+def test_the_old_format_keeps_types_and_shared_storages(tmp_path):
+    whole = torch.arange(300.0)
+    tensors = {f"part{at}": whole[at::7] + at for at in range(200)}
+    tensors |= {
+        "half": whole.half(),
+        "flags": whole > 9,
+        "none": whole[:0].long(),
+        "view": whole[5:],
+    }
+    torch.save(tensors | {"whole": whole}, tmp_path / "old.th", **OLD_FORMAT)
+    torch.testing.assert_close(read_checkpoint(tmp_path / "old.th"), tensors | {"whole": whole})
+
+
+@pytest.mark.parametrize("kept", [0.02, 0.2, 0.9999])
+def test_a_cut_off_file_in_the_old_format(tmp_path, kept):
+    torch.save(RAW, file := tmp_path / "old.th", **OLD_FORMAT)
+    file.write_bytes(file.read_bytes()[: int(kept * file.stat().st_size)])
+    with pytest.raises(InputError, match="cut off"):
+        read_checkpoint(file)
+
+
+def test_a_plain_pickle_is_not_loaded(file):
+    file.write_bytes(pickle.dumps(RAW))
+    with pytest.raises(InputError, match=r"plain pickle.*torch\.save"):
+        read_checkpoint(file)
+
+
+@pytest.mark.parametrize("options", [{}, OLD_FORMAT])
+def test_any_other_object_is_named_and_not_run(load, tmp_path, options):
     class Marker:
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
     with pytest.raises(InputError, match=r"last\.pt holds a pickled \S*open"):
-        load({"model": RAW, "marker": Marker()})
+        load({"model": RAW, "marker": Marker()}, **options)
     assert not (tmp_path / "ran").exists()
     with pytest.raises(InputError, match=r"Sequential.*state_dict"):
         load(build())

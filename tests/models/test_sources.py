@@ -10,6 +10,8 @@ import torchvision
 from PIL import Image
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
+from torch.jit._script import script
+from torch.jit._trace import trace
 from torch.nn.utils import prune
 
 from robaudit.classifier import Classifier
@@ -233,8 +235,8 @@ EXPORTERS = {
     "fixed": exporter(),
     "bounded": exporter(dynamic_shapes=({0: torch.export.Dim("rows", min=3, max=6)},)),
     "dynamic": exporter(dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)),
-    "traced": lambda net, x, file: torch.jit.trace(net, x, check_trace=False).save(file),
-    "scripted": lambda net, x, file: torch.jit.script(net).save(file),
+    "traced": lambda net, x, file: trace(net, x, check_trace=False).save(file),
+    "scripted": lambda net, x, file: script(net).save(file),
 }
 
 
@@ -266,7 +268,7 @@ def test_a_graph_made_in_train_mode_is_refused(load, tmp_path, kind):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_script_saved_in_train_mode_runs_in_eval_mode(load, tmp_path):
     net, x = small_net(), torch.rand(4, 1, 4, 4)
-    torch.jit.script(net).save(tmp_path / "net.pt")
+    script(net).save(tmp_path / "net.pt")
     classifier = Classifier(load(exported="net.pt").net, (), (), "logits", (0, 1))
     assert torch.allclose(classifier(x), net.eval()(x))
 
@@ -278,7 +280,7 @@ def test_a_trace_is_rebatched_only_if_its_batch_size_is_built_in(load, tmp_path,
         def forward(self, x):
             return x.view(4 if fixed else x.size(0), -1)
 
-    torch.jit.trace(Flat(), torch.rand(4, 2, 2)).save(tmp_path / "net.pt")
+    trace(Flat(), torch.rand(4, 2, 2)).save(tmp_path / "net.pt")
     net, x = load(exported="net.pt").net, torch.rand(6, 2, 2)
     assert torch.equal(net(x), x.flatten(1)) and net.most == most
 

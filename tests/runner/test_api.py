@@ -10,6 +10,7 @@ import pytest
 import torch
 from runner.harness import SAMPLES, labelled, weights
 from torch import nn
+from torch.jit._script import script
 from torch.utils.data import TensorDataset
 
 import robaudit
@@ -133,9 +134,9 @@ def test_a_missed_gate_is_a_verdict_and_a_mistake_is_an_error(tmp_path):
         robaudit.audit_model(Net(), labelled(), out=tmp_path, gaet=gate, **ASKED)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_model_is_audited_like_its_source(tmp_path, expected):
-    result = robaudit.audit_model(torch.jit.script(Net()), labelled(), out=tmp_path, **ASKED)
+    result = robaudit.audit_model(script(Net()), labelled(), out=tmp_path, **ASKED)
     assert outcomes(result) == expected
 
 

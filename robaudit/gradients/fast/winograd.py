@@ -75,7 +75,7 @@ class Tiled:
             result += kernel.bias.view(-1, 1, 1)
         return finished(result, skip, relu)
 
-    def _convolve(self, x: Tensor, to_tiles: "_Sums", to_pixels: "_Sums") -> Tensor:
+    def _convolve(self, x: Tensor, to_tiles: _Sums, to_pixels: _Sums) -> Tensor:
         images, channels, height, width = x.shape
         tiles = to_tiles.of(x.permute(0, 2, 3, 1).view(-1, channels), images)
         planes = torch.bmm(tiles.view(-1, _PLANES, channels).transpose(0, 1), self.weights)

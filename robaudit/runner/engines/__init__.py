@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from robaudit.spec import Spec
 
 Progress = Callable[[float], None]
-Engine = Callable[[Iterable[Job], "Auditor", Progress], Iterator[tuple[Job, list[Shard]]]]
+type Engine = Callable[[Iterable[Job], Auditor, Progress], Iterator[tuple[Job, list[Shard]]]]
 
 
 @contextmanager
-def start(spec: "Spec") -> Iterator[Engine]:
+def start(spec: Spec) -> Iterator[Engine]:
     """The engine that the spec names. Its workers start only once there is work."""
     if spec.runtime.engine == "local" and spec.runtime.workers == 1:
         yield _inline
@@ -27,7 +27,7 @@ def start(spec: "Spec") -> Iterator[Engine]:
         pool: Pool | None = None
 
         def in_workers(
-            jobs: Iterable[Job], auditor: "Auditor", progress: Progress
+            jobs: Iterable[Job], auditor: Auditor, progress: Progress
         ) -> Iterator[tuple[Job, list[Shard]]]:
             nonlocal pool
             pool = pool or stack.enter_context(Pool(_launcher(spec, stack), spec.runtime.workers))
@@ -39,12 +39,12 @@ def start(spec: "Spec") -> Iterator[Engine]:
 
 
 def _inline(
-    jobs: Iterable[Job], auditor: "Auditor", progress: Progress
+    jobs: Iterable[Job], auditor: Auditor, progress: Progress
 ) -> Iterator[tuple[Job, list[Shard]]]:
     return ((job, auditor.audit(job.rows, job.plan, progress)) for job in jobs)
 
 
-def _launcher(spec: "Spec", stack: ExitStack) -> Callable[[int], Worker]:
+def _launcher(spec: Spec, stack: ExitStack) -> Callable[[int], Worker]:
     if spec.runtime.engine == "ray":
         from robaudit.runner.engines.ray_actors import connect
 

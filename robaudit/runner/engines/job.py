@@ -25,7 +25,7 @@ class Job:
 class Bench:
     """Lives in a worker, and keeps the data and the latest checkpoint loaded."""
 
-    def __init__(self, spec: "Spec", slot: int, threads: int) -> None:
+    def __init__(self, spec: Spec, slot: int, threads: int) -> None:
         tune_process()
         import torch
 

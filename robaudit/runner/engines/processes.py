@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Process:
-    def __init__(self, spec: "Spec", slot: int) -> None:
+    def __init__(self, spec: Spec, slot: int) -> None:
         import torch
 
         try:
@@ -44,7 +44,7 @@ class Process:
                 self._greeting = None
             self._pipe.send(job)
             reply = self._pipe.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise WorkerLost from None
         if isinstance(reply, Exception):
             raise reply
