@@ -62,6 +62,6 @@ def _displacements(deltas: Tensor, gradient: Tensor, slope: Tensor) -> list[Disp
         torch.linalg.vector_norm(size, dim=1),
         size.sum(dim=1),
         size.sign_().sum(dim=1).nan_to_num_(0).long(),
-        (deltas * gradient).sum(dim=1) * slope,
+        torch.linalg.vecdot(deltas.to(gradient.dtype), gradient) * slope,
     )
     return list(map(Displacement, *(column.tolist() for column in columns), strict=True))
