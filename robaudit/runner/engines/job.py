@@ -25,7 +25,8 @@ class Job:
 class Bench:
     """Lives in a worker, and keeps the data and the latest checkpoint loaded."""
 
-    def __init__(self, spec: Spec, slot: int, threads: int) -> None:
+    # Quoted, because Ray evaluates an actor's signatures.
+    def __init__(self, spec: "Spec", slot: int, threads: int) -> None:  # noqa: UP037
         tune_process()
         import torch
 
