@@ -32,7 +32,7 @@ class Reference:
         return Reference, (self.source, self.name, self.folder)
 
     def load(self) -> Any:
-        module = self._imported.module
+        module = self.imported.module
         try:
             return attrgetter(self.name)(module)
         except AttributeError:
@@ -47,11 +47,11 @@ class Reference:
 
     def code_digest(self) -> str:
         """Of the user's source files behind the name, wherever they lie on disk."""
-        digests = sorted(hashlib.sha256(text).digest() for text in self._imported.texts.values())
+        digests = sorted(hashlib.sha256(text).digest() for text in self.imported.texts.values())
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
     @cached_property
-    def _imported(self) -> Imported:
+    def imported(self) -> Imported:
         # Once, so that an edit during a run cannot part the code from its digest.
         if isinstance(self.source, Path) and not self.source.is_file():
             raise InputError(f"{self.source} does not exist; paths are relative to the spec")

@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ from robaudit.user_code import blame, is_users
 class Imported(NamedTuple):
     module: ModuleType
     texts: dict[Path, bytes]  # of its source file, and of the user's files which that imports
+    folders: list[Path]  # where its imports were looked for first
 
 
 _texts_when_run: dict[Path, bytes] = {}
@@ -31,16 +33,16 @@ def import_source(source: Path | str, folder: Path, afresh: bool = False) -> Imp
     """
     callers = set(_users_modules().values()) - _texts_when_run.keys()
     if isinstance(source, str):
-        _look_first_in([folder])
-        name, path = source, None
+        name, path, folders = source, None, [folder]
     else:
         source = source.resolve()
         root = next(parent for parent in source.parents if not (parent / "__init__.py").exists())
-        _look_first_in([root, source.parent, folder])
+        folders = [root, source.parent, folder]
         if root == source.parent:  # under a name of its own: it may be called code.py or test.py
             name, path = f"_spec_{hashlib.sha256(bytes(source)).hexdigest()[:16]}", source
         else:
             name, path = ".".join(source.relative_to(root).with_suffix("").parts), None
+    _look_first_in(folders)
     module = _import_again(name, path) if afresh else _import(name, path)
 
     texts: dict[Path, bytes] = {}
@@ -55,7 +57,7 @@ def import_source(source: Path | str, folder: Path, afresh: bool = False) -> Imp
         _forget({name for name, file in _users_modules().items() if file in doubtful})
         with blame(f"importing {doubtful[0]} again, as it may have been edited,", "restart Python"):
             return import_source(source, folder)
-    return Imported(module, texts)
+    return Imported(module, texts, folders)
 
 
 @contextmanager
@@ -128,8 +130,7 @@ def _look_first_in(folders: list[Path]) -> None:
 
     stale = set()
     for name, file in _users_modules().items():
-        found = next((f for folder in folders for f in _files_of(folder, name.split("."))), None)
-        if found and found.resolve() != file.resolve():
+        if first_file(folders, name.split(".")) not in (None, file.resolve()):
             stale.add(name)
     edited = any(not f.exists() or f.read_bytes() != text for f, text in _texts_when_run.items())
     if stale or edited:
@@ -156,16 +157,25 @@ def _users_modules() -> dict[str, Path]:
 
 def _imported_by(file: Path, text: bytes) -> Iterator[Path]:
     """Read from the source, so that imports inside functions count before they have run."""
-    for node in ast.walk(ast.parse(text)):
+    for level, parts in imports_in(parsed(text)):
+        for root in file.parents[level - 1 : level] if level else _roots_of(parts[0]):
+            yield from _files_of(root, parts)
+
+
+def parsed(text: bytes) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # importing it has shown them
+        return ast.parse(text)
+
+
+def imports_in(tree: ast.AST) -> Iterator[tuple[int, list[str]]]:
+    """Each module that a statement may run: how many dots lead its name, and the name's parts."""
+    for node in ast.walk(tree):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
-        package = getattr(node, "module", None)
+        package, level = getattr(node, "module", None), getattr(node, "level", 0)
         for alias in node.names:
             parts = (f"{package}.{alias.name}" if package else alias.name).split(".")
-            level = getattr(node, "level", 0)
-            for root in file.parents[level - 1 : level] if level else _roots_of(parts[0]):
-                for depth in range(0 if level else 1, len(parts) + 1):
-                    yield from _files_of(root, parts[:depth])
+            yield from ((level, parts[:depth]) for depth in range(not level, len(parts) + 1))
 
 
 def _roots_of(name: str) -> list[Path]:
@@ -174,6 +184,10 @@ def _roots_of(name: str) -> list[Path]:
     spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(name)
     places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return [Path(place).parent for place in places if is_users(f"{place}{os.sep}")]
+
+
+def first_file(folders: list[Path], parts: list[str]) -> Path | None:
+    return next((file.resolve() for folder in folders for file in _files_of(folder, parts)), None)
 
 
 def _files_of(root: Path, parts: list[str]) -> list[Path]:

@@ -17,8 +17,10 @@ from robaudit.classifier import Classifier
 from robaudit.data import ModelFacts
 from robaudit.data.samples import Samples
 from robaudit.errors import InputError
+from robaudit.late_imports import refuse_shared_names
 from robaudit.models import Source
 from robaudit.models.source import CPU
+from robaudit.reference import Reference
 from robaudit.results import gate
 from robaudit.results.records import Cost
 from robaudit.runner import identity
@@ -129,7 +131,10 @@ class Loader:
         if self._cleared:
             return []
         self._cleared, samples = True, subject.samples
+        parts = self.spec.model, self.spec.data, self.spec.threat.predicate
+        references = [value for part in parts for _, value in part if isinstance(value, Reference)]
         with _for_the_whole_run():
+            refuse_shared_names([reference.imported for reference in references])
             notes = [*self._notes, *samples.notes, *self.spec.threat.check(samples)]
             return notes + gate.preflight(
                 self.spec.gate,
