@@ -40,21 +40,23 @@ class _Mapping:
 
 
 _IGNORED = {
+    "_operator": "getitem",  # as a type such as Tuple[int, ...] is pickled
     "argparse": "Namespace",
-    "builtins": "bool bytes dict float frozenset int list range slice str",
-    "datetime": "date datetime timedelta timezone",
+    "builtins": "Ellipsis bool bytes dict float frozenset int list range slice str tuple",
+    "datetime": "date datetime time timedelta timezone",
     "numpy": "dtype ndarray",
     "numpy.core.multiarray": "_reconstruct scalar",
     "numpy._core.multiarray": "_reconstruct scalar",
     "omegaconf.base": "ContainerMetadata Metadata",
     "omegaconf.dictconfig": "DictConfig",
     "omegaconf.listconfig": "ListConfig",
-    "omegaconf.nodes": "AnyNode BooleanNode FloatNode IntegerNode PathNode StringNode",
+    "omegaconf.nodes": "AnyNode BooleanNode BytesNode FloatNode IntegerNode PathNode StringNode",
+    "omegaconf.tupleconfig": "TupleConfig",
     "pathlib": "Path PosixPath PurePosixPath PureWindowsPath WindowsPath",
     "pathlib._local": "Path PosixPath PurePosixPath PureWindowsPath WindowsPath",
     "torch.torch_version": "TorchVersion",
-    "types": "SimpleNamespace",
-    "typing": "Any",
+    "types": "GenericAlias SimpleNamespace",
+    "typing": "Any Dict List Tuple",
 }
 _MAPPINGS = (
     "collections.defaultdict",

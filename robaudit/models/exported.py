@@ -22,9 +22,9 @@ _ANY_NUMBER = 2**31
 class Rebatched(nn.Module):
     """Takes batches of any size to a graph that takes from `least` to `most` rows."""
 
-    def __init__(self, graph: nn.Module, least: int, most: int) -> None:
+    def __init__(self, graph: nn.Module, least: int, most: int, keyword: str = "") -> None:
         super().__init__()
-        self.graph, self.least, self.most = graph, least, most
+        self.graph, self.least, self.most, self.keyword = graph, least, most, keyword
 
     def forward(self, x: Tensor) -> Any:
         answers = [self._padded(batch) for batch in x.contiguous().split(self.most)]
@@ -32,10 +32,13 @@ class Rebatched(nn.Module):
 
     def _padded(self, x: Tensor) -> Any:
         if len(x) >= self.least:
-            return self.graph(x)
+            return self._call(x)
         filler = x[:1].expand(self.least - len(x), *x.shape[1:])
-        answer = self.graph(torch.cat([x, filler]))
+        answer = self._call(torch.cat([x, filler]))
         return tree_map(lambda part: part[: len(x)] if _has_rows(part) else None, answer)
+
+    def _call(self, x: Tensor) -> Any:
+        return self.graph(**{self.keyword: x}) if self.keyword else self.graph(x)
 
 
 def _has_rows(part: Any) -> bool:
@@ -66,15 +69,18 @@ class Exported(Source):
         remedy = f"export it again with torch {torch.__version__}"
         doing = f"model.exported: loading {self.exported}"
         with blame(doing, remedy), warnings.catch_warnings(action="ignore"):
-            net, least, most = (self._program if kind == "pt2" else self._script)(device)
-        return LoadedModel(Rebatched(self._fill(net, checkpoint), least, most))
+            net = (self._program if kind == "pt2" else self._script)(device)
+        net.graph = self._fill(net.graph, checkpoint)
+        return LoadedModel(net)
 
-    def _program(self, device: torch.device) -> tuple[nn.Module, int, int]:
+    def _program(self, device: torch.device) -> Rebatched:
         from torch.export.passes import move_to_device_pass
 
         with self.exported.open("rb") as file:
             program = move_to_device_pass(torch.export.load(file), device)
-        for node in program.graph.nodes:
+        # A block under no_grad or autocast is a graph of its own.
+        parts = (m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule))
+        for node in (node for part in parts for node in part.graph.nodes):
             if schema := getattr(node.target, "_schema", None):
                 names = (argument.name for argument in schema.arguments)
                 self._require_eval(schema.name, dict(zip(names, node.args, strict=False)))
@@ -84,12 +90,14 @@ class Exported(Source):
                 f"model.exported: {self.exported} takes {len(inputs)} inputs; export it with one"
             )
         rows = next(n for n in program.graph.nodes if n.name == inputs[0]).meta["val"].shape[0]
+        _, keywords = program.call_spec.in_spec.unflatten([None])
         if isinstance(rows, int):
-            return program.module(), rows, rows
+            return Rebatched(program.module(), rows, rows, *keywords)
         bounds = program.range_constraints[rows.node.expr]
-        return program.module(), int(bounds.lower), int(min(bounds.upper, _ANY_NUMBER))
+        most = int(min(bounds.upper, _ANY_NUMBER))
+        return Rebatched(program.module(), int(bounds.lower), most, *keywords)
 
-    def _script(self, device: torch.device) -> tuple[nn.Module, int, int]:
+    def _script(self, device: torch.device) -> Rebatched:
         net = _load_script(self.exported, map_location=device)
         graph = net.inlined_graph
         for node in graph.nodes():
@@ -99,7 +107,7 @@ class Exported(Source):
                 )
                 values = (value.toIValue() for value in node.inputs())
                 self._require_eval(node.kind(), dict(zip(names, values, strict=True)))
-        return net, *self._traced_rows(net, device)
+        return Rebatched(net, *self._traced_rows(net, device))
 
     def _traced_rows(self, net: nn.Module, device: torch.device) -> tuple[int, int]:
         """A trace may have its example's batch size built in. Only trying another one tells."""

@@ -3,6 +3,7 @@ import collections
 import datetime
 import pathlib
 import pickle
+import typing
 import zipfile
 
 import numpy as np
@@ -92,6 +93,7 @@ def test_a_training_checkpoint_with_harmless_objects(load, zipped):
         "best": [np.float64(0.9), np.int32(3), np.arange(4), np.random.get_state()],
         "history": collections.defaultdict(list, loss=[1.0]),
         "made": (datetime.datetime.now(datetime.UTC), torch.__version__, range(3)),
+        "kinds": [tuple[int, ...], typing.Tuple[int, ...], datetime.time(9)],  # noqa: UP006
     }
     assert same(load({"model": RAW, **extras}, _use_new_zipfile_serialization=zipped), RAW)
 
@@ -107,6 +109,29 @@ def test_the_old_format_keeps_types_and_shared_storages(tmp_path):
     }
     torch.save(tensors | {"whole": whole}, tmp_path / "old.th", **OLD_FORMAT)
     torch.testing.assert_close(read_checkpoint(tmp_path / "old.th"), tensors | {"whole": whole})
+
+
+def test_numbers_and_texts_as_python_2_pickled_them(tmp_path):
+    extras = {"id": 2**40, "short": "é", "long": "x" * 300}
+    torch.save(extras | RAW, file := tmp_path / "old.th", **OLD_FORMAT)
+    content = file.read_bytes()
+    for today, then in (
+        (b"\x8a\x06\0\0\0\0\0\x01", b"I1099511627776\n"),
+        (b"X\x02\0\0\0\xc3\xa9", b"U\x01\xe9"),
+        (b"X\x2c\x01\0\0", b"T\x2c\x01\0\0"),
+    ):
+        assert content.count(today) == 1
+        content = content.replace(today, then)
+    file.write_bytes(content)
+    found = read_checkpoint(file)
+    assert {key: found.pop(key) for key in extras} == extras
+    torch.testing.assert_close(found, RAW)
+
+
+@pytest.mark.parametrize("options", [{}, OLD_FORMAT])
+def test_another_pickle_protocol_is_named(load, options):
+    with pytest.raises(InputError, match="another protocol"):
+        load(RAW, pickle_protocol=4, **options)
 
 
 @pytest.mark.parametrize("kept", [0.02, 0.2, 0.9999])
@@ -133,7 +158,7 @@ def test_any_other_object_is_named_and_not_run(load, tmp_path, options):
         load({"model": RAW, "marker": Marker()}, **options)
     assert not (tmp_path / "ran").exists()
     with pytest.raises(InputError, match=r"Sequential.*state_dict"):
-        load(build())
+        load(build(), **options)
 
 
 @pytest.mark.parametrize(

@@ -235,6 +235,9 @@ EXPORTERS = {
     "fixed": exporter(),
     "bounded": exporter(dynamic_shapes=({0: torch.export.Dim("rows", min=3, max=6)},)),
     "dynamic": exporter(dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)),
+    "by keyword": lambda net, x, file: torch.export.save(
+        torch.export.export(net, (), {"input": x}), file
+    ),
     "traced": lambda net, x, file: trace(net, x, check_trace=False).save(file),
     "scripted": lambda net, x, file: script(net).save(file),
 }
@@ -261,6 +264,18 @@ def test_exported_models_take_any_batch(load, tmp_path, kind):
 @pytest.mark.parametrize("kind", ["fixed", "traced"])
 def test_a_graph_made_in_train_mode_is_refused(load, tmp_path, kind):
     EXPORTERS[kind](small_net(), torch.rand(4, 1, 4, 4), tmp_path / "net.pt2")
+    with pytest.raises(InputError, match=r"model\.eval\(\)"):
+        load(exported="net.pt2")
+
+
+class Frozen(nn.Sequential):
+    def forward(self, x):
+        with torch.no_grad():
+            return super().forward(x)
+
+
+def test_train_mode_is_refused_inside_a_block_without_gradients(load, tmp_path):
+    EXPORTERS["fixed"](Frozen(*small_net()), torch.rand(4, 1, 4, 4), tmp_path / "net.pt2")
     with pytest.raises(InputError, match=r"model\.eval\(\)"):
         load(exported="net.pt2")
 
