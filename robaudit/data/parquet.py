@@ -47,13 +47,17 @@ class Parquet(ColumnSource):
                 features or [roles["input"]], 1024 if features else 32
             ):
                 first, last = np.searchsorted(rows, [start, start + len(batch)])
-                taken = batch.take(rows[first:last] - start)
-                start += len(batch)
+                wanted = rows[first:last] - start  # Arrow's `take` refuses its own view types
                 if features and last > first:
-                    yield np.stack([column.to_numpy(zero_copy_only=False) for column in taken], 1)
+                    yield np.stack([each.to_numpy(zero_copy_only=False) for each in batch], 1)[
+                        wanted
+                    ]
                 elif not features:
-                    for row, cell in zip(rows[first:last], taken[0].to_pylist(), strict=True):
-                        yield _input(cell, path, f"{self.path}, sample {row}")
+                    for at in wanted.tolist():
+                        yield _input(
+                            batch[0][at].as_py(), path, f"{self.path}, sample {start + at}"
+                        )
+                start += len(batch)
                 if last == len(rows):
                     return
 

@@ -37,6 +37,14 @@ def test_shards_of_a_hub_dataset(tmp_path):
     assert open_data(path, first=3, classes=["x", "y", "z"]).labels.tolist() == [0, 1, 2]
 
 
+def test_view_types_as_polars_hands_them_to_arrow(tmp_path):
+    x, path = pixels(3, 6, 8, 3), tmp_path / "d.parquet"
+    write_hub_style(path, x, [0, 1, 2], [])
+    images = pq.read_table(path)["image"].combine_chunks().field("bytes")
+    pq.write_table(pa.table({"image": images.cast(pa.binary_view()), "label": [0, 1, 2]}), path)
+    assert torch.equal(read_all(open_data(path)), as_floats(x))
+
+
 def test_names_that_repeat_do_not_merge_classes(tmp_path):
     write_hub_style(
         tmp_path / "d.parquet", pixels(3, 6, 8, 3), [0, 1, 2], ["crane", "eel", "crane"]

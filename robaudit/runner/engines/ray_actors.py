@@ -20,7 +20,7 @@ from robaudit.spec import Spec
 try:
     import ray
 except ImportError:
-    raise InputError("runtime.engine: ray needs Ray; pip install ray") from None
+    raise InputError("runtime.engine: ray needs Ray; pip install ray, under Python 3.14") from None
 
 
 class Actor:
