@@ -74,6 +74,7 @@ class Round:
     ways: int = 0  # up to this many jobs a sample, each with its own way; 0: one, for the nearest
     restarts: int = 1  # jobs for each way, side by side
     estimated: bool = False  # whether its gradients come from outputs alone
+    sharp: bool = False  # they are never averaged over input noise
     guided: bool = False  # its ways are those of the default predicate, whatever the threat's is
     runner_up: int = 0  # its first step raises that member of a class, rather than the leader
     lead_in: Attack | None = None  # finds each job's start, off the record

@@ -30,6 +30,7 @@ class Descent(Attack):
     # flat ground sooner; scaled steps settle better on a ridge.
     scaled: bool = False
     momentum: float = 0.0
+    inset: float = 0.0  # it starts this share of the way from the closest point to the clean one
 
     def blur(self, index: int) -> float:
         return self._between(self.blurs, index)
@@ -41,8 +42,10 @@ class Descent(Attack):
         return ends[0] * (ends[1] / ends[0]) ** (index / max(1, self.steps - 1))
 
     def start(self, region: Region, closest: Tensor, chance: Chance) -> tuple[Tensor, State]:
-        if self.origin in ("clean", "closest"):
-            return closest if self.origin == "closest" else torch.zeros_like(closest), {}
+        if self.origin == "clean":
+            return torch.zeros_like(closest), {}
+        if self.origin == "closest":
+            return region.project(closest) * (1 - self.inset) if self.inset else closest, {}
         if not region.norm.is_sparse:
             return random_start(region, chance, _PATCHES * (self.origin == "patches")), {}
         # The first sparse step would wipe out a random point, so chance picks where it may go.

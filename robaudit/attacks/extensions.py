@@ -28,6 +28,13 @@ DOWN_RAVINES = (
     Round("refine", replace(_FOLLOW, steps=300), within=0.3, late=1),
 )
 
+# The edge of the ball may lie in a ripple's trough. From just inside it, steps shorter than the
+# ripple take each element to a crest.
+ONTO_CRESTS = tuple(
+    Round("refine", Descent(8, "closest", inset / 4, inset=inset), within=1, sharp=True)
+    for inset in (0.025, 0.05, 0.1, 0.2, 0.4)
+)
+
 # Until a sure member is turned, a gap says nothing of what turning it would gain. Momentum keeps it
 # turned while the others are worked on.
 _CANVASS = Descent(20, "closest", 0.5, (0.4, 0.02), momentum=0.7)

@@ -51,6 +51,8 @@ def _added(plan: Plan) -> Iterator[Round]:
         yield extensions.EXACT
     if (plan.periodic or plan.narrow) and not plan.jitter:  # a ripple is averaged out instead
         yield from Apgd().rounds()
+    if plan.periodic or plan.jitter:
+        yield from extensions.ONTO_CRESTS
     if plan.jumps:
         yield from extensions.along_branches(len(plan.branches))
         yield from extensions.over_jumps(plan.blocks)

@@ -12,7 +12,6 @@ from math import inf
 import torch
 from torch import Tensor
 
-from robaudit.attacks.base import random_start
 from robaudit.chance import Chance, seeded_model
 from robaudit.classifier import Classifier
 from robaudit.errors import InputError
@@ -91,8 +90,11 @@ def without_rounding(classifier: Classifier) -> Iterator[None]:
 
 
 def inside(region: Region, chance: Chance) -> Tensor:
-    """Points off the clean inputs, whose flat patches sit exactly on a network's kinks."""
-    return region.origin + region.project(random_start(region, chance)) / 2
+    """Points off the clean inputs and the domain's edges, where elements tie and sit on kinks."""
+    below, above = region.room
+    delta = below.lerp(above, chance.uniform(region.origin.shape[1], like=region.origin))
+    share = (region.radius / region.norm.measure(delta)).nan_to_num(0).clamp(max=1)
+    return region.origin + delta * share / 2
 
 
 def scale(region: Region) -> Tensor:

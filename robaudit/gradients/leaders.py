@@ -10,12 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robaudit.gradients.soften import aten, forms
+from robaudit.gradients.soften import MAXIMA, MINIMA, forms, with_values
 
-_SIDES = {
-    **dict.fromkeys([*forms("max amax logsumexp"), aten.max.dim], 1),
-    **dict.fromkeys([*forms("min amin"), aten.min.dim], -1),
-}
+_SIDES = dict.fromkeys(MAXIMA | forms("logsumexp"), 1) | dict.fromkeys(MINIMA, -1)
 
 
 class RunnersUp(TorchFunctionMode):
@@ -43,7 +40,7 @@ class RunnersUp(TorchFunctionMode):
         if members.shape[-1] > self.rank:
             ranked = members.topk(self.rank + 1, largest=_SIDES[func] > 0).values
             top = _Behind.apply(top, ranked[..., -1], _SIDES[func])
-        return type(result)((top, result[1])) if isinstance(result, tuple) else top
+        return with_values(result, lambda _: top)
 
 
 class _Behind(torch.autograd.Function):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # Slopes further out than this many widths would be denormal, which slows many CPUs severalfold.
-_FARTHEST = 30
+FARTHEST = 30
 
 
 class Kinks(NamedTuple):
@@ -26,7 +26,7 @@ class Kinks(NamedTuple):
 
 def soft_slope(x: Tensor, kinks: Kinks, width: float) -> Tensor:
     def gate(past: Tensor) -> Tensor:
-        return past.mul(1 / width).clamp_(min=-_FARTHEST).sigmoid_()
+        return past.mul(1 / width).clamp_(min=-FARTHEST).sigmoid_()
 
     low, high, leak = kinks
     slope = gate(x - low if low else x)
@@ -72,28 +72,6 @@ class LongTail(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         return gradients[0] * ctx.saved_tensors[0], None
-
-
-class SoftPool(torch.autograd.Function):
-    """Shares each window's gradient among the elements that are nearly its maximum."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, side: int, width: float) -> Tensor:
-        top = F.max_pool2d(x, side)
-        ctx.save_for_backward(x, top)
-        ctx.side, ctx.width = side, width
-        return top
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        (gradient,), (x, top) = gradients, ctx.saved_tensors
-
-        def spread(values: Tensor) -> Tensor:
-            return F.interpolate(values, scale_factor=ctx.side)
-
-        near = (x - spread(top)).div_(ctx.width).clamp_(min=-_FARTHEST).exp_()
-        total = F.avg_pool2d(near, ctx.side, divisor_override=1)
-        return near.mul_(spread(gradient / total)), None, None
 
 
 def damped(x: Tensor, wave: Callable[[Tensor], Tensor], span: float) -> Tensor:

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robaudit.gradients.slopes import Chord, Kinks, LongTail, SoftPool, SoftSlope, damped, warmed
+from robaudit.gradients import ranks
+from robaudit.gradients.slopes import Chord, Kinks, LongTail, SoftSlope, damped, warmed
 
 aten = torch.ops.aten
 
@@ -67,8 +68,19 @@ _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax, aten.softmax.int, aten._
 _LOG_SUMS, _LOG_PAIRS = forms("logsumexp"), forms("logaddexp")
 _EXPS = (torch.exp, Tensor.exp, aten.exp.default)
 _SMOOTH = {*_CURVES, *_SOFTMAXES, *_LOG_SUMS, *_EXPS}
-_INDEXED_POOL = aten.max_pool2d_with_indices.default  # as a trace has it
-_POOLS = (F.max_pool2d, torch.max_pool2d, aten.max_pool2d.default, _INDEXED_POOL)
+MAXIMA: set[Callable] = {*forms("max amax maximum"), aten.max.dim, aten.max.other}
+MINIMA: set[Callable] = {*forms("min amin minimum"), aten.min.dim, aten.min.other}
+_RANKS: dict[Callable, Callable[..., ranks.Softener | None]] = {
+    **dict.fromkeys(MAXIMA, partial(ranks.along_axes, 1)),
+    **dict.fromkeys(MINIMA, partial(ranks.along_axes, -1)),
+    **dict.fromkeys([*forms("median"), aten.median.dim], partial(ranks.along_axes, 0)),
+    **{
+        form: partial(reader, axes)
+        for name, reader in (("max", ranks.in_windows), ("adaptive_max", ranks.in_even_windows))
+        for axes in (1, 2, 3)
+        for form in forms(f"{name}_pool{axes}d {name}_pool{axes}d_with_indices")
+    },
+}
 
 
 def _called(func: Callable, args: tuple, kwargs: dict, x: Tensor) -> Tensor:
@@ -82,28 +94,15 @@ def _smoothed(func: Callable, args: tuple, kwargs: dict, span: float) -> Tensor:
     return LongTail.apply(x, span) if func in _EXPS else warmed(x, curve, span, func in _LOG_SUMS)
 
 
+def with_values(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Changes the values of a `result` that may come with their indices."""
+    if isinstance(result, tuple):
+        return type(result)((change(result[0]), result[1]))
+    return change(result)
+
+
 class SoftensItself:
     """An operation with kinks inside. It is passed `width`, to call on the input of each."""
-
-
-def _tile_side(
-    x: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    *_: Any,
-    **__: Any,
-) -> int:
-    """The side of a max-pool's windows if they tile its input, or else 0."""
-    side = kernel_size if isinstance(kernel_size, int) else kernel_size[0]
-
-    def all_are(value: Any, wanted: int) -> bool:
-        return set(value if isinstance(value, Sequence) else [value]) == {wanted}
-
-    plain = all_are(padding, 0) and all_are(dilation, 1) and all_are(stride or side, side)
-    fits = x.dim() == 4 and x.shape[2] % side == x.shape[3] % side == 0
-    return side if plain and fits and all_are(kernel_size, side) else 0
 
 
 class Softened(TorchFunctionMode):
@@ -125,9 +124,10 @@ class Softened(TorchFunctionMode):
                 return func(*args, width=self.width)
             if func in _KINKS and (kinks := _KINKS[func](*args[1:], **kwargs)):
                 return SoftSlope.apply(x, kinks, self.width(x))
-            if func in _POOLS and (side := _tile_side(*args, **kwargs)):
-                top = SoftPool.apply(x, side, self.width(x))
-                return (top, func(x.detach(), *args[1:])[1]) if func is _INDEXED_POOL else top
+            if func in _RANKS and (soften := _RANKS[func](*args, **kwargs)):
+                with torch.no_grad():
+                    result = func(*args, **kwargs)
+                return with_values(result, lambda values: soften(values, self.width(x)))
             if func in _SMOOTH and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
                 return _smoothed(func, args, kwargs, span)
             if func in _WAVES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:

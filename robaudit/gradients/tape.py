@@ -22,6 +22,7 @@ ROUNDING = {"round", "floor", "ceil", "trunc"}
 _FLAT = {"sign", "sgn", "heaviside", "floor_divide", "remainder", "fmod", "frac"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _STEEP = {"log", "log2", "log10", "log1p", "sqrt", "reciprocal", "angle"}
+_RANKING = {"max", "min", "amax", "amin", "aminmax", "median", "kthvalue", "sort"}
 _MUCH, _NEAR_ZERO = 1 / 32, 0.1
 _MOST_CHOICES = 16
 _TO_PYTHON = {Tensor.tolist, Tensor.item, Tensor.__float__, Tensor.numpy, Tensor.__array__}
@@ -110,7 +111,10 @@ class Tape(TorchDispatchMode):
     @cached_property
     def varying(self) -> set[int]:
         """The ids of the tensors that follow from the input."""
-        ids = {id(self.input)}
+        return self._following([self.input])
+
+    def _following(self, tensors: list[Tensor]) -> set[int]:
+        ids = set(map(id, tensors))
         for call in self.calls:
             if any(id(given) in ids for given in tensors_in(call.args, call.kwargs)):
                 ids.update(map(id, tensors_in(call.result)))
@@ -144,6 +148,15 @@ class Tape(TorchDispatchMode):
             for call in self.calls[: max(layers, default=0)]
             if call.args and id(call.args[0]) in self.varying
         )
+
+    def ranks_its_input(self) -> bool:
+        """Whether the first layer reads extremes or medians, as after min-max scaling."""
+        layers = (at for at, call in enumerate(self.calls) if call.name in _PRODUCTS)
+        if (first := next(layers, None)) is None:
+            return False
+        ranked = tensors_in([call.result for call in self.calls[:first] if call.name in _RANKING])
+        following = self._following([each for each in ranked if id(each) in self.varying])
+        return any(id(given) in following for given in tensors_in(self.calls[first].args))
 
     def bottlenecks(self) -> Iterator[tuple[int, Tensor]]:
         """From the end back to the last layer: results that alone decide the output."""

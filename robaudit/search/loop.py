@@ -47,6 +47,8 @@ class Oracles:
             return replace(self.branches[round.branch], steered=round.steered)
         if round.estimated:
             return self.estimated
+        if round.sharp:
+            return replace(self.exact, jitter=0.0)
         return self.exact if round.within <= _EXACT_WITHIN else self.fast
 
     def softened_by(self, factors: Tensor) -> Oracles:

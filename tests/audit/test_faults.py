@@ -150,6 +150,12 @@ def test_a_ripple_on_the_input_clears_no_more_than_the_plain_model(rate):
     assert audited.count("unbroken") <= plain().outcomes()[:16].count("unbroken")
 
 
+def test_a_ripple_is_ridden_to_its_crests():
+    """They lie further out than the edge of the ball does, so more is broken than without it."""
+    audited = audit_digits(lambda net, x: net(x + (300 * x).sin() / 60), count=16)
+    assert audited.count("broken") > plain().outcomes()[:16].count("broken")
+
+
 def test_a_model_outside_pytorch_is_attacked_from_outputs_and_clears_nothing():
     audited = audit_digits(outside_pytorch, count=12)
     expected = [o.replace("unbroken", "inconclusive") for o in plain().outcomes()[:12]]

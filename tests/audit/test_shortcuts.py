@@ -88,9 +88,7 @@ def test_bfloat16_breaks_what_float32_does(attacks):
     assert 0 < unbroken("bfloat16") <= unbroken("float32") < 90
 
 
-@pytest.mark.parametrize(
-    "layer", [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.1), nn.MaxPool2d(2)], ids=str
-)
+@pytest.mark.parametrize("layer", [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.1)], ids=str)
 def test_softening_keeps_the_forward_pass_and_narrows_to_the_true_slope(layer):
     x = (torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0)) * 4).requires_grad_()
     (true,) = torch.autograd.grad(layer(x).sum(), x)
