@@ -62,6 +62,7 @@ class Oracle:
     draws: int = 1
     jitter: float = 0.0  # gradients are averaged over uniform noise this far each way
     widths: Sequence[float] = ()
+    in_full: int = 1  # rivals for a softened maximum that each get its whole slope
     noise: float = 0.0  # in its margins, in the goal's units
     runner_up: int = 0  # of those that make up a score, the member to raise in the leader's place
 
@@ -141,7 +142,7 @@ class Oracle:
     def _mode(self, widths: Sequence[float], case: Case) -> AbstractContextManager:
         if self.runner_up:
             return RunnersUp(self.runner_up, len(case.labels) * len(case.class_names))
-        return Softened(widths) if widths else PLAIN
+        return Softened(widths, self.in_full) if widths else PLAIN
 
     def _slope(self, total: Tensor, batch: Tensor, keep: bool) -> Tensor:
         if not total.requires_grad:

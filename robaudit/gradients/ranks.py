@@ -1,13 +1,13 @@
 """Maxima, minima and medians whose backward pass reaches those that could take the winner's place.
 
-The forward pass is unchanged. Any one rival can raise a maximum, so each that is near it gets the
-whole slope. To lower it they must all fall, so then they share the slope.
+The forward pass is unchanged. To lower a maximum, all the rivals near it must fall, so they share
+its slope. Any one can raise it, so then the whole slope may go to several.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,11 +17,16 @@ from robaudit.gradients.slopes import FARTHEST
 
 # Rivals move much alike, so their gaps change by about this share of what each moves.
 _APART = 0.2
-_MOST_RIVALS = 4  # that count in full; a flat background ties hundreds, of which one would do
 _MOST_PLACES = 32  # in a window that is worked through one place at a time
 
-# Given the result and a width, the same result with a softened slope.
-type Softener = Callable[[Tensor, float], Tensor]
+
+class Manner(NamedTuple):
+    width: float
+    in_full: int  # how many rivals may get the whole slope
+
+
+# Gives the same result, with a softened slope.
+type Softener = Callable[[Tensor, Manner], Tensor]
 
 
 def _nearness(rivals: Tensor, winner: Tensor, width: float) -> Tensor:
@@ -29,30 +34,30 @@ def _nearness(rivals: Tensor, winner: Tensor, width: float) -> Tensor:
     return gaps.div_(-_APART * width).clamp_(min=-FARTHEST).exp_()
 
 
-def _for_each(gradient: Tensor, crowd: Tensor, side: int) -> Tensor:
+def _for_each(gradient: Tensor, crowd: Tensor, side: int, in_full: int) -> Tensor:
     """`side` is 1 for a maximum, -1 for a minimum and 0 for a median."""
     shared = gradient / crowd
-    if not side:
+    if not side or in_full == 1:
         return shared
-    whole = shared * crowd.clamp(max=_MOST_RIVALS)
+    whole = shared * crowd.clamp(max=in_full)
     return whole.maximum(shared) if side > 0 else whole.minimum(shared)
 
 
 class _AlongAxes(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, winner: Tensor, axes: list[int], side: int, width: float
+        ctx: Any, x: Tensor, winner: Tensor, axes: list[int], side: int, manner: Manner
     ) -> Tensor:
         kept = [1 if {at, at - x.dim()} & {*axes} else size for at, size in enumerate(x.shape)]
-        near = _nearness(x, winner.reshape(kept), width)
+        near = _nearness(x, winner.reshape(kept), manner.width)
         ctx.save_for_backward(near, near.sum(axes, keepdim=True))
-        ctx.side = side
+        ctx.side, ctx.in_full = side, manner.in_full
         return winner.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None, None]:
         near, crowd = ctx.saved_tensors
-        slope = near * _for_each(gradients[0].reshape(crowd.shape), crowd, ctx.side)
+        slope = near * _for_each(gradients[0].reshape(crowd.shape), crowd, ctx.side, ctx.in_full)
         return slope, None, None, None, None
 
 
@@ -61,16 +66,21 @@ class _InWindows(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, winner: Tensor, places: Callable[[Tensor], list[Tensor]], width: float
+        ctx: Any,
+        x: Tensor,
+        winner: Tensor,
+        places: Callable[[Tensor], list[Tensor]],
+        manner: Manner,
     ) -> Tensor:
-        ctx.save_for_backward(*(_nearness(place, winner, width) for place in places(x)))
-        ctx.places, ctx.layout = places, (x.shape, torch.empty_like(x, device="meta").stride())
+        ctx.save_for_backward(*(_nearness(place, winner, manner.width) for place in places(x)))
+        ctx.places, ctx.in_full = places, manner.in_full
+        ctx.layout = x.shape, torch.empty_like(x, device="meta").stride()
         return winner.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
         first, *rest = ctx.saved_tensors
-        each = _for_each(gradients[0], sum(rest, first), 1)
+        each = _for_each(gradients[0], sum(rest, first), 1, ctx.in_full)
         slope = first.new_empty_strided(*ctx.layout).zero_()
         for place, near in zip(ctx.places(slope), (first, *rest), strict=True):
             place.addcmul_(near, each)
@@ -85,7 +95,7 @@ def along_axes(
     if isinstance(second, Tensor):
         x, second = torch.stack(torch.broadcast_tensors(x, second.to(x.device))), 0
     axes = [second] if isinstance(second, int) else list(second or range(x.dim()))
-    return lambda winner, width: _AlongAxes.apply(x, winner, axes, side, width)
+    return lambda winner, manner: _AlongAxes.apply(x, winner, axes, side, manner)
 
 
 def in_windows(
@@ -113,7 +123,7 @@ def in_windows(
         unfolded: Any = windows(padded)
         return [unfolded[..., *place] for place in product(*map(range, sides))]
 
-    def softened(winner: Tensor, width: float) -> Tensor:
+    def softened(winner: Tensor, manner: Manner) -> Tensor:
         # The result's size says how far the last window reaches, under either way of rounding.
         margins: list[int] = []
         for at in range(-1, -axes - 1, -1):
@@ -121,8 +131,8 @@ def in_windows(
             margins += pads[at], max(0, reach - pads[at] - x.shape[at])
         padded = F.pad(x, margins, value=-torch.inf) if any(margins) else x
         if prod(sides) <= _MOST_PLACES:
-            return _InWindows.apply(padded, winner, places, width)
-        return _AlongAxes.apply(windows(padded), winner, list(range(-axes, 0)), 1, width)
+            return _InWindows.apply(padded, winner, places, manner)
+        return _AlongAxes.apply(windows(padded), winner, list(range(-axes, 0)), 1, manner)
 
     return softened
 

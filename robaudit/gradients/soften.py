@@ -108,8 +108,9 @@ class SoftensItself:
 class Softened(TorchFunctionMode):
     """Softens the layers that run under it, in order, by `widths`."""
 
-    def __init__(self, widths: Sequence[float]) -> None:
+    def __init__(self, widths: Sequence[float], in_full: int = 1) -> None:
         super().__init__()
+        self.in_full = in_full
         self.widths = cycle(widths)  # a model of fixed batch size runs its layers many times
 
     def __torch_function__(
@@ -127,7 +128,8 @@ class Softened(TorchFunctionMode):
             if func in _RANKS and (soften := _RANKS[func](*args, **kwargs)):
                 with torch.no_grad():
                     result = func(*args, **kwargs)
-                return with_values(result, lambda values: soften(values, self.width(x)))
+                manner = ranks.Manner(self.width(x), self.in_full)
+                return with_values(result, lambda values: soften(values, manner))
             if func in _SMOOTH and (span := 2 * self.width(x)) > _SHORTEST_CHORD:
                 return _smoothed(func, args, kwargs, span)
             if func in _WAVES and (span := 2 * self.width(x)) > _SHORTEST_CHORD:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -18,6 +18,10 @@ from robaudit.results.plan import Plan
 from robaudit.search.loop import Oracles
 from robaudit.threat.region import Region, Space
 from robaudit.verify import Judge
+
+# Where elements compete for the budget, it goes to one rival for a maximum, and a share of the
+# slope would undersell that. A flat background ties hundreds, so only this many count in full.
+_IN_FULL = 4
 
 
 class Rig:
@@ -66,9 +70,10 @@ class Rig:
             full = "float32" if plan.copy == "bfloat16" else plan.copy
             views = [self.native(space, precision) for precision in (full, plan.copy)]
         jitter = plan.jitter * region.spread
-        exact, fast = (replace(view, widths=widths, jitter=jitter) for view in views)
+        soften = partial(replace, widths=widths, in_full=1 if region.norm.is_box else _IN_FULL)
+        exact, fast = (soften(view, jitter=jitter) for view in views)
         takers = plan.branches if space.shape == self.example.shape[1:] else []
-        branches = [replace(self.along(row, space), widths=widths) for row in takers]
+        branches = [soften(self.along(row, space)) for row in takers]
         return Oracles(exact, fast, estimated, branches)
 
     @cached_property

@@ -34,7 +34,7 @@ FORMS = {
 
 
 def slope_of(form, x, width):
-    with Softened([width]):
+    with Softened([width], in_full=4):
         outputs = form(x)
     assert torch.equal(outputs, form(x))
     return torch.autograd.grad(outputs.mul_(1).sum(), x)[0]  # a later layer may edit in place
