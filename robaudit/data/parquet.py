@@ -47,16 +47,14 @@ class Parquet(ColumnSource):
                 features or [roles["input"]], 1024 if features else 32
             ):
                 first, last = np.searchsorted(rows, [start, start + len(batch)])
-                wanted = rows[first:last] - start  # Arrow's `take` refuses its own view types
+                wanted = rows[first:last] - start
                 if features and last > first:
-                    yield np.stack([each.to_numpy(zero_copy_only=False) for each in batch], 1)[
-                        wanted
-                    ]
-                elif not features:
+                    taken = batch.take(wanted)
+                    yield np.stack([column.to_numpy(zero_copy_only=False) for column in taken], 1)
+                elif not features:  # `take` refuses Arrow's view types
                     for at in wanted.tolist():
-                        yield _input(
-                            batch[0][at].as_py(), path, f"{self.path}, sample {start + at}"
-                        )
+                        cell = batch[0][at].as_py()
+                        yield _input(cell, path, f"{self.path}, sample {start + at}")
                 start += len(batch)
                 if last == len(rows):
                     return

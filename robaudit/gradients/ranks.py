@@ -17,6 +17,7 @@ from robaudit.gradients.slopes import FARTHEST
 
 # Rivals move much alike, so their gaps change by about this share of what each moves.
 _APART = 0.2
+_MOST_OVERLAP = 32  # each window that an element is in costs memory
 _MOST_PLACES = 32  # in a window that is worked through one place at a time
 
 
@@ -94,7 +95,7 @@ def along_axes(
     second: Any = next((given for given in (dim, axis, other) if given is not None), [])
     if isinstance(second, Tensor):
         x, second = torch.stack(torch.broadcast_tensors(x, second.to(x.device))), 0
-    axes = [second] if isinstance(second, int) else list(second or range(x.dim()))
+    axes = list(second or range(x.dim())) if isinstance(second, Sequence) else [second]
     return lambda winner, manner: _AlongAxes.apply(x, winner, axes, side, manner)
 
 
@@ -107,11 +108,13 @@ def in_windows(
     dilation: Any = 1,
     *_: Any,
     **__: Any,
-) -> Softener:
+) -> Softener | None:
     """For a max-pool over the last `axes`."""
     sides, steps, pads, gaps = (
         _per_axis(given, axes) for given in (kernel_size, stride or kernel_size, padding, dilation)
     )
+    if prod(sides) > _MOST_OVERLAP * prod(steps):
+        return None
     spans = [gap * (side - 1) + 1 for side, gap in zip(sides, gaps, strict=True)]
 
     def windows(padded: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ FORMS = {
     "global": nn.AdaptiveMaxPool2d(1),
     "adaptive": nn.AdaptiveMaxPool2d((2, 4)),
     "max": lambda x: x.max(dim=2).values,
+    "numpy axis": lambda x: x.max(axis=np.int64(1))[0],
     "max of all": torch.max,
     "amax": lambda x: x.amax((1, -1), keepdim=True),
     "min": lambda x: -torch.min(x, 1, True)[0],
