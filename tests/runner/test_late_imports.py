@@ -13,7 +13,7 @@ import torch
 class Net(torch.nn.Module):
     def forward(self, x):
         {inside}
-        return x * utils.SIGN
+        return x * utils.SCALE
 """
 DATA = """
 import torch, utils
@@ -28,9 +28,9 @@ def audited(tmp_path, monkeypatch):
 
     def run(top="", inside="", data="data"):
         files = {
-            f"{data}/utils.py": "SIGN = -1",
+            f"{data}/utils.py": "SCALE = -2",
             f"{data}/sets.py": DATA,
-            "model/utils.py": "SIGN = 1",
+            "model/utils.py": "SCALE = 2",
             "model/net.py": NET.format(top=top, inside=inside),
         }
         for name, text in files.items():
