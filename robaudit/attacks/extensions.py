@@ -35,6 +35,9 @@ ONTO_CRESTS = tuple(
     for inset in (0.025, 0.05, 0.1, 0.2, 0.4)
 )
 
+# An input's extreme moves only when all its rivals do, as whole windows can make them.
+PAST_EXTREMES = Round("square", RandomWindows(1000))
+
 # Until a sure member is turned, a gap says nothing of what turning it would gain. Momentum keeps it
 # turned while the others are worked on.
 _CANVASS = Descent(20, "closest", 0.5, (0.4, 0.02), momentum=0.7)

@@ -43,6 +43,8 @@ def _added(plan: Plan) -> Iterator[Round]:
         yield from extensions.behind_leaders(plan.members)
     if plan.votes:
         yield from extensions.AMONG_VOTERS
+    if plan.ranks:
+        yield extensions.PAST_EXTREMES
     if plan.narrow:
         yield from extensions.DOWN_RAVINES
     if plan.whole:

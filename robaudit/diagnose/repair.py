@@ -30,8 +30,8 @@ def choose_gradient(witnesses: Witnesses, ordinal: bool) -> None:
             plan.tap = tap
         whole = _is_whole(tape, witnesses)
         plan.error_limit = _LIMIT_FOR_A_WHOLE_TRACE if whole else SOUND
-        plan.decides = tape.decides() or not whole
-        plan.narrow = tape.is_steep() or tape.ranks_its_input()
+        plan.decides, plan.ranks = tape.decides() or not whole, tape.ranks_its_input()
+        plan.narrow = plan.ranks or tape.is_steep()
         if distorted and plan.tap:
             plan.gradient, traced = "traced", rig.traced(region.space)
             witnesses.report("outputs_saturated")

@@ -26,6 +26,7 @@ class Plan(Struct, kw_only=True):
     periodic: bool = False  # a near hollow says nothing of the next one
     rugged: bool = False  # descents keep gaining long after their first step
     narrow: bool = False  # the ground has ravines, down which only many short steps get far
+    ranks: bool = False  # its first layer reads the extremes or medians of the input
     decides: bool = False  # it compares, rounds or picks, or may do so outside torch
     jumps: bool = False  # the outputs have steps, which no gradient shows
     branches: list[int] = []  # among the first samples, one for each way through the model

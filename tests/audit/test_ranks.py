@@ -96,7 +96,7 @@ def min_max_scaled(net, x):
 def test_min_max_scaling_is_searched_as_a_ravine():
     net = Wrapped(digit_net(), min_max_scaled)
     ours = left_by("standard", net, 24, epsilon=0.15)
-    assert 0 < ours <= left_by([{"pgd": {"steps": 100}}], net, 24, epsilon=0.15)
+    assert 0 < ours <= left_by([{"pgd": {"steps": 100}}, {"square": 300}], net, 24, epsilon=0.15)
 
 
 def test_a_check_on_the_range_of_the_input_is_no_ravine():
