@@ -26,7 +26,7 @@ def refuse_shared_names(imports: Sequence[Imported]) -> None:
 
 
 def _imported_late(text: bytes) -> Iterator[list[str]]:
+    any_may_be_lazy = b"__lazy_modules__" in text
     for node in ast.walk(parsed(text)):
-        lazy = getattr(node, "is_lazy", False) or b"__lazy_modules__" in text
-        if lazy or isinstance(node, ast.FunctionDef):
+        if any_may_be_lazy or getattr(node, "is_lazy", False) or isinstance(node, ast.FunctionDef):
             yield from (parts for level, parts in imports_in(node) if not level)

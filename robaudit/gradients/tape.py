@@ -140,20 +140,23 @@ class Tape(TorchDispatchMode):
             if id(given) in self.varying and not given.is_complex()
         )
 
+    @cached_property
+    def _layers(self) -> list[int]:
+        return [at for at, call in enumerate(self.calls) if call.name in _PRODUCTS]
+
     def is_steep(self) -> bool:
         """Whether a layer reads a steep function of much of the input."""
-        layers = [at for at, call in enumerate(self.calls) if call.name in _PRODUCTS]
         return any(
             call.args[0].numel() >= _MUCH * self.input.numel() and call.is_steep
-            for call in self.calls[: max(layers, default=0)]
+            for call in self.calls[: max(self._layers, default=0)]
             if call.args and id(call.args[0]) in self.varying
         )
 
     def ranks_its_input(self) -> bool:
         """Whether the first layer reads extremes or medians, as after min-max scaling."""
-        layers = (at for at, call in enumerate(self.calls) if call.name in _PRODUCTS)
-        if (first := next(layers, None)) is None:
+        if not self._layers:
             return False
+        first = self._layers[0]
         ranked = tensors_in([call.result for call in self.calls[:first] if call.name in _RANKING])
         following = self._following([each for each in ranked if id(each) in self.varying])
         return any(id(given) in following for given in tensors_in(self.calls[first].args))
